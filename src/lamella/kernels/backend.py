@@ -1,0 +1,42 @@
+"""The choice between a Triton kernel and its PyTorch reference."""
+
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, get_args
+
+from torch import Tensor
+
+from lamella.errors import UserError
+
+Backend = Literal["auto", "triton", "reference"]
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# A plain global, so that autograd's threads see it and torch.compile guards on it.
+_backend: Backend = "auto"
+
+
+@contextmanager
+def use_backend(backend: Backend) -> Iterator[None]:
+    """Run the kernels called inside with Triton, with their references, or (`auto`) with Triton on a GPU."""
+    global _backend
+    if backend not in get_args(Backend):
+        raise UserError(f"Unknown kernel backend {backend!r}; choose one of {', '.join(get_args(Backend))}.")
+    previous, _backend = _backend, backend
+    try:
+        yield
+    finally:
+        _backend = previous
+
+
+def wants_triton(tensor: Tensor) -> bool:
+    """Whether a kernel over `tensor` runs in Triton. A demand for Triton that cannot be met is an error."""
+    if _backend != "triton":
+        return _backend == "auto" and _HAS_TRITON and tensor.is_cuda
+    if not _HAS_TRITON:
+        raise UserError("Triton kernels were asked for, but Triton is not installed: pip install triton")
+    if not (tensor.is_cuda or tensor.is_meta or _INTERPRETED):
+        raise UserError(f"Triton kernels need a GPU, but the tensor is on {tensor.device}; use 'auto' or 'reference'.")
+    return True
