@@ -1,0 +1,63 @@
+"""The decoder-only transformer behind Llama, Mistral and Qwen."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lamella.models.config import DecoderConfig
+from lamella.models.heads import LanguageHead
+from lamella.models.layers import Attention, GatedMLP
+from lamella.models.rope import Rope
+
+
+class Block(nn.Module):
+    """One pre-norm transformer layer: the unit of recompute, compilation, sharding and pipelining."""
+
+    def __init__(self, config: DecoderConfig, index: int) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.attention = Attention(config, None if index in config.unwindowed_layers else config.window)
+        self.mlp_norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp: nn.Module = GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), cos, sin, positions)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Decoder(nn.Module):
+    """An embedding, a chain of blocks and a head.
+
+    A pipeline stage is the same module without the other stages' parts, so a parameter has one name in every layout.
+    """
+
+    def __init__(self, config: DecoderConfig, head: nn.Module | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.embed: nn.Embedding | None = nn.Embedding(config.vocab_size, config.hidden_size, config.padding_id)
+        self.rope = Rope(config.rope, config.head_dim)
+        self.blocks = nn.ModuleDict({str(index): Block(config, index) for index in range(config.layers)})
+        self.norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
+        if head is None:
+            head = LanguageHead(config.hidden_size, config.vocab_size)
+            if config.tied:
+                head.weight = self.embed.weight
+        self.head: nn.Module | None = head
+
+    def forward(
+        self, inputs: Tensor, *, positions: Tensor | None = None, packed: bool = True, **head_inputs: Any
+    ) -> Any:
+        """Run token ids `[rows, length]`, or the hidden states from the stage before.
+
+        `positions` restart at 0 with each document, and no token attends across a restart. `packed=False` promises
+        that each row is one document, which allows a faster attention kernel.
+        """
+        if positions is None:
+            rows, length = inputs.shape[:2]
+            positions, packed = torch.arange(length, device=inputs.device).expand(rows, length), False
+        cos, sin = self.rope(positions)
+        x = inputs if self.embed is None else self.embed(inputs)
+        for block in self.blocks.values():
+            x = block(x, cos, sin, positions if packed else None)
+        return x if self.head is None else self.head(self.norm(x), **head_inputs)

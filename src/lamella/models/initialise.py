@@ -1,0 +1,19 @@
+"""Starting values for training from scratch."""
+
+import torch
+from torch import Tensor
+
+from lamella.seeds import derive_seed
+
+
+def initial_value(name: str, shape: torch.Size, *, std: float, seed: int, device: torch.device) -> Tensor:
+    """A whole fp32 parameter: zeros for a bias, ones for a norm, else normal.
+
+    The value depends on the seed and the name alone, so every layout starts from the same model.
+    """
+    if name.endswith("bias"):
+        return torch.zeros(shape, device=device)
+    if len(shape) == 1:
+        return torch.ones(shape, device=device)
+    generator = torch.Generator(device).manual_seed(derive_seed(seed, "initialise", name))
+    return torch.empty(shape, device=device).normal_(std=std, generator=generator)

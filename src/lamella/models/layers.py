@@ -1,0 +1,55 @@
+"""The layers of a decoder block.
+
+Fused weights are interleaved, so that any even split of their rows is a smaller layer of the same kind. The layers
+take their sizes from the tensors that they are given, and so run unchanged on a tensor-parallel shard.
+"""
+
+from torch import Tensor, nn
+
+from lamella import kernels
+from lamella.models.config import DecoderConfig
+
+
+class CausalAttention(nn.Module):
+    """Attention itself, over `[rows, length, heads, head_dim]`: the only place where tokens meet."""
+
+    def __init__(self, window: int | None = None) -> None:
+        super().__init__()
+        self.window = window
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None) -> Tensor:
+        return kernels.attention(q, k, v, positions, self.window)
+
+
+class Attention(nn.Module):
+    """Grouped-query self-attention. For each key/value head, `qkv` holds its queries, then its key, then its value."""
+
+    def __init__(self, config: DecoderConfig, window: int | None = None) -> None:
+        super().__init__()
+        self.group = config.heads // config.kv_heads
+        self.head_dim = config.head_dim
+        self.norm_eps = config.norm_eps
+        fused_size = (config.heads + 2 * config.kv_heads) * config.head_dim
+        self.qkv = nn.Linear(config.hidden_size, fused_size, bias=config.qkv_bias)
+        self.q_norm = nn.RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
+        self.k_norm = nn.RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
+        self.core = CausalAttention(window)
+        self.out = nn.Linear(config.heads * config.head_dim, config.hidden_size, bias=config.out_bias)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> Tensor:
+        qkv = self.qkv(x).unflatten(-1, (-1, self.group + 2, self.head_dim))
+        q_weight, k_weight = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
+        q, k, v = kernels.split_rope(qkv, cos, sin, q_weight, k_weight, self.norm_eps)
+        return self.out(self.core(q, k, v, positions).flatten(-2))
+
+
+class GatedMLP(nn.Module):
+    """The SwiGLU feed-forward layer. The rows of `gate_up` alternate between gate and up."""
+
+    def __init__(self, hidden_size: int, intermediate_size: int, bias: bool = False) -> None:
+        super().__init__()
+        self.gate_up = nn.Linear(hidden_size, 2 * intermediate_size, bias=bias)
+        self.down = nn.Linear(intermediate_size, hidden_size, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(kernels.swiglu(self.gate_up(x)))

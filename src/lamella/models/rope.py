@@ -1,0 +1,107 @@
+"""Rotary position embeddings and their long-context scalings."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lamella.errors import UserError
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    """The base of the frequencies and how they are stretched. Fields are named as in a Hugging Face config."""
+
+    rope_theta: float = 10_000.0
+    rope_type: str = "default"
+    factor: float = 1.0
+    original_max_position_embeddings: int = 0
+    # llama3
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    # yarn
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.rope_type not in _STRETCHED_SHARE:
+            raise UserError(f"rope_type {self.rope_type!r} is not supported; only {', '.join(_STRETCHED_SHARE)} are.")
+
+    @classmethod
+    def from_hugging_face(cls, parameters: Mapping[str, Any], max_length: int) -> "RopeConfig":
+        """Read `rope_parameters`, which transformers fills from either spelling of a config."""
+        given = {name: value for name, value in parameters.items() if value is not None and name != "type"}
+        if given.get("partial_rotary_factor") == 1:
+            del given["partial_rotary_factor"]
+        if unknown := sorted(given.keys() - {field.name for field in fields(cls)}):
+            raise UserError(f"The RoPE setting {', '.join(unknown)} is not supported.")
+        if given.get("rope_type") == "yarn":
+            given.setdefault("factor", max_length / given["original_max_position_embeddings"])
+        return cls(**given)
+
+    @property
+    def amplitude(self) -> float:
+        """YaRN scales queries and keys up, to keep attention as sharp over the longer context."""
+        if self.rope_type != "yarn":
+            return 1.0
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1.0))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
+
+
+def _llama3_share(config: RopeConfig, frequencies: Tensor) -> Tensor:
+    turns = config.original_max_position_embeddings * frequencies / math.tau
+    return ((config.high_freq_factor - turns) / (config.high_freq_factor - config.low_freq_factor)).clamp(0, 1)
+
+
+def _yarn_share(config: RopeConfig, frequencies: Tensor) -> Tensor:
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        wavelength = config.original_max_position_embeddings / times
+        return pairs * math.log(wavelength / math.tau, config.rope_theta)
+
+    first, last = pair_that_turns(config.beta_fast), pair_that_turns(config.beta_slow)
+    if config.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return ((torch.arange(pairs, device=frequencies.device) - first) / (last - first or 1e-3)).clamp(0, 1)
+
+
+# Every scaling divides a frequency by `factor`, leaves it alone, or blends the two. This is the divided one's share.
+_STRETCHED_SHARE: dict[str, Callable[[RopeConfig, Tensor], Tensor | float]] = {
+    "default": lambda config, frequencies: 0.0,
+    "linear": lambda config, frequencies: 1.0,
+    "llama3": _llama3_share,
+    "yarn": _yarn_share,
+}
+
+
+class Rope(nn.Module):
+    """Positions `[rows, length]` to the cosines and sines `[rows, length, head_dim / 2]` of their angles.
+
+    It holds no buffer, so neither a cast to bf16 nor `to_empty` can spoil it: the angles are always fp32.
+    """
+
+    def __init__(self, config: RopeConfig, head_dim: int) -> None:
+        super().__init__()
+        self.config = config
+        self.head_dim = head_dim
+
+    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        config = self.config
+        exponents = torch.arange(0, self.head_dim, 2, device=positions.device, dtype=torch.float32) / self.head_dim
+        frequencies = 1.0 / config.rope_theta**exponents
+        share = _STRETCHED_SHARE[config.rope_type](config, frequencies)
+        angles = positions.unsqueeze(-1) * (share * frequencies / config.factor + (1 - share) * frequencies)
+        return angles.cos() * config.amplitude, angles.sin() * config.amplitude
