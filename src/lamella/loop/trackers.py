@@ -1,0 +1,289 @@
+"""Experiment trackers, each on a thread of its own, so that none can stop or slow training."""
+
+import copy
+import importlib
+import json
+import logging
+import os
+import queue
+import re
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from lamella.errors import UserError
+
+_logger = logging.getLogger(__name__)
+
+_PROJECT = "lamella"
+_LARGEST_BACKLOG = 10_000
+_SECONDS_TO_FINISH = 60.0
+
+
+@runtime_checkable
+class Tracker(Protocol):
+    """Its methods are called in order, on one thread that is not the training thread."""
+
+    def start(self, folder: Path, hyperparameters: dict[str, Any]) -> None:
+        """Begin the run in `folder`, or continue it if it was started before."""
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        """Take a line of metrics.jsonl. After a resume, the steps since the checkpoint come again."""
+
+    def finish(self) -> None:
+        """Send what is left and close."""
+
+
+class Trackers:
+    """Several trackers as one. Each of `specs` is a built-in tracker's name or a `Tracker`."""
+
+    def __init__(self, specs: Iterable[str | Tracker]) -> None:
+        self._trackers = [_resolve(spec) for spec in specs]
+        self._workers: list[_Worker] = []
+
+    def start(self, folder: Path, hyperparameters: dict[str, Any]) -> None:
+        self._workers = [_Worker(tracker, Path(folder), dict(hyperparameters)) for tracker in self._trackers]
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        for worker in self._workers:
+            worker.submit(step, copy.deepcopy(values))
+
+    def finish(self) -> None:
+        """Wait for the trackers to catch up, for a minute at most."""
+        workers, self._workers = self._workers, []
+        for worker in workers:
+            worker.close()
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        for worker in workers:
+            worker.wait(deadline)
+
+
+class _Worker:
+    def __init__(self, tracker: Tracker, folder: Path, hyperparameters: dict[str, Any]) -> None:
+        self._tracker = tracker
+        self._backlog: queue.SimpleQueue[tuple[int, dict[str, Any]] | None] = queue.SimpleQueue()
+        self._warned = False
+        # A daemon, so that a tracker that hangs does not keep the process alive.
+        self._thread = threading.Thread(target=self._run, args=(folder, hyperparameters), daemon=True)
+        self._thread.start()
+
+    def submit(self, step: int, values: dict[str, Any]) -> None:
+        if self._backlog.qsize() < _LARGEST_BACKLOG:
+            self._backlog.put((step, values))
+        else:
+            self._warn(f"is {_LARGEST_BACKLOG} steps behind and will miss some")
+
+    def close(self) -> None:
+        self._backlog.put(None)
+
+    def wait(self, deadline: float) -> None:
+        self._thread.join(max(0, deadline - time.monotonic()))
+        if self._thread.is_alive():
+            self._warn(f"did not finish within {_SECONDS_TO_FINISH:g} s")
+
+    def _run(self, folder: Path, hyperparameters: dict[str, Any]) -> None:
+        if self._attempt(self._tracker.start, folder, hyperparameters):
+            # A failure may pass (a server restarts), so later steps are still offered.
+            for step, values in iter(self._backlog.get, None):
+                self._attempt(self._tracker.log, step, values)
+            self._attempt(self._tracker.finish)
+
+    def _attempt(self, method: Callable[..., None], *arguments: Any) -> bool:
+        try:
+            method(*arguments)
+        except (Exception, SystemExit) as error:
+            self._warn(f"failed with {error!r}")
+            return False
+        return True
+
+    def _warn(self, problem: str) -> None:
+        if not self._warned:
+            self._warned = True
+            name = type(self._tracker).__name__
+            _logger.warning("The tracker %s %s. Training is not affected; metrics.jsonl has every step.", name, problem)
+
+
+class TensorBoard:
+    """Writes event files to `folder/tensorboard`."""
+
+    def __init__(self) -> None:
+        self._library = _require("torch.utils.tensorboard", extra="tensorboard")
+
+    def start(self, folder: Path, hyperparameters: dict[str, Any]) -> None:
+        self._folder, self._hyperparameters = folder / "tensorboard", hyperparameters
+        self._writer: Any = None
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        if self._writer is None:
+            # Only now is it known where the run resumes, and so which of the old steps to hide.
+            self._writer = self._library.SummaryWriter(str(self._folder), purge_step=step, flush_secs=10)
+            self._write_text("hyperparameters", _as_text(self._hyperparameters), step)
+        numbers, texts = _numbers_and_texts(values)
+        for name, number in numbers.items():
+            self._writer.add_scalar(name, number, step)
+        for name, text in texts.items():
+            self._write_text(name, text, step)
+
+    def _write_text(self, name: str, text: str, step: int) -> None:
+        # TensorBoard reads text as Markdown, in which an indented block is literal.
+        self._writer.add_text(name, "".join(f"    {line}\n" for line in text.splitlines()), step)
+
+    def finish(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
+class WeightsAndBiases:
+    """Follows the library's own `WANDB_*` environment variables."""
+
+    def __init__(self) -> None:
+        self._library = _require("wandb", extra="wandb")
+
+    def start(self, folder: Path, hyperparameters: dict[str, Any]) -> None:
+        self._run = self._library.init(
+            project=os.environ.get("WANDB_PROJECT", _PROJECT),
+            name=os.environ.get("WANDB_NAME", folder.resolve().name),
+            id=_run_id(folder / "wandb.id", lambda: os.environ.get("WANDB_RUN_ID", uuid.uuid4().hex)),
+            resume="allow",
+            reinit="create_new",
+            dir=folder,
+            settings=self._library.Settings(console="off"),  # It would record each redraw of the progress bar.
+        )
+        self._run.config.update(hyperparameters, allow_val_change=True)
+        # The library's own step cannot go back, as a resumed run's does.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        numbers, texts = _numbers_and_texts(values)
+        self._run.log({**numbers, **texts, "step": step})
+
+    def finish(self) -> None:
+        self._run.finish()
+
+
+class MLflow:
+    """Follows `MLFLOW_TRACKING_URI` and `MLFLOW_EXPERIMENT_NAME`."""
+
+    def __init__(self) -> None:
+        self._library = _require("mlflow", extra="mlflow")
+
+    def start(self, folder: Path, hyperparameters: dict[str, Any]) -> None:
+        self._client = self._library.MlflowClient()
+        self._id = _run_id(folder / "mlflow.id", lambda: self._create_run(folder.resolve().name))
+        self._client.update_run(self._id, status="RUNNING")
+        # MLflow refuses to change a parameter, so one that differs on resume becomes a tag.
+        known = self._client.get_run(self._id).data.params
+        given = {self._key(name): str(value) for name, value in _flatten(hyperparameters)}
+        entities = self._library.entities
+        self._client.log_batch(
+            self._id,
+            params=[entities.Param(name, value) for name, value in given.items() if name not in known],
+            tags=[entities.RunTag(name, value) for name, value in given.items() if known.get(name, value) != value],
+        )
+
+    def _create_run(self, name: str) -> str:
+        title = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+        experiment = self._client.get_experiment_by_name(title)
+        experiment_id = experiment.experiment_id if experiment else self._client.create_experiment(title)
+        return self._client.create_run(experiment_id, run_name=name).info.run_id
+
+    @staticmethod
+    def _key(name: str) -> str:
+        return re.sub(r"[^\w./ -]", "_", name)  # One name with another character would fail the whole batch.
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        numbers, texts = _numbers_and_texts(values)
+        now = int(time.time() * 1000)
+        metrics = [self._library.entities.Metric(self._key(name), value, now, step) for name, value in numbers.items()]
+        self._client.log_batch(self._id, metrics=metrics)
+        for name, text in texts.items():
+            self._client.log_text(self._id, text, f"{self._key(name)}/{step}.json")
+
+    def finish(self) -> None:
+        self._client.set_terminated(self._id)
+
+
+class Aim:
+    """Writes to the repository that `AIM_REPO` names, or else to Aim's default one."""
+
+    def __init__(self) -> None:
+        self._library = _require("aim", extra="aim")
+
+    def start(self, folder: Path, hyperparameters: dict[str, Any]) -> None:
+        id_file = folder / "aim.id"
+        self._run = self._library.Run(
+            id_file.read_text() if id_file.exists() else None,
+            repo=os.environ.get("AIM_REPO"),
+            experiment=_PROJECT,
+            force_resume=True,  # A killed run leaves its lock behind.
+            system_tracking_interval=None,
+            capture_terminal_logs=False,
+        )
+        _run_id(id_file, lambda: self._run.hash)
+        self._run.name = folder.resolve().name
+        self._run["hparams"] = json.loads(_as_text(hyperparameters))
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        numbers, texts = _numbers_and_texts(values)
+        for name, value in (numbers | {name: self._library.Text(text) for name, text in texts.items()}).items():
+            self._run.track(value, name=name, step=step)
+
+    def finish(self) -> None:
+        self._run.close()
+
+
+_BUILT_IN: dict[str, Callable[[], Tracker]] = {
+    "tensorboard": TensorBoard,
+    "wandb": WeightsAndBiases,
+    "mlflow": MLflow,
+    "aim": Aim,
+}
+
+
+def _resolve(spec: str | Tracker) -> Tracker:
+    if isinstance(spec, str) and spec in _BUILT_IN:
+        return _BUILT_IN[spec]()
+    if isinstance(spec, Tracker) and not isinstance(spec, type):
+        return spec
+    raise UserError(
+        f"{spec!r} is not a tracker. Name one of {', '.join(_BUILT_IN)}, "
+        "or pass an instance with the methods start, log and finish."
+    )
+
+
+def _require(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"The tracker {extra} cannot import its library ({error}). "
+            f"Install Lamella's `{extra}` extra: pip install '.[{extra}]' in its source folder."
+        ) from error
+
+
+def _run_id(file: Path, create: Callable[[], str]) -> str:
+    """The id is kept in the run's folder, so that a resumed run continues the same tracker run."""
+    if not file.exists():
+        file.write_text(create())
+    return file.read_text()
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _numbers_and_texts(values: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, str]]:
+    flat = {name: value for name, value in _flatten(values) if value is not None and name != "step"}
+    numbers = {name: float(value) for name, value in flat.items() if isinstance(value, int | float)}
+    return numbers, {name: _as_text(value) for name, value in flat.items() if name not in numbers}
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False, default=str)
