@@ -1,0 +1,50 @@
+"""Data, tensor, context, expert and pipeline parallelism, all with the gradient of one process."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lamella.parallel.context import attention_over_heads
+    from lamella.parallel.launcher import launch
+    from lamella.parallel.layout import Layout, Split
+    from lamella.parallel.mesh import Mesh
+    from lamella.parallel.model import ParallelModel
+    from lamella.parallel.plan import Microbatch, Plan, Style
+    from lamella.parallel.styles import boundary, replicated
+    from lamella.parallel.tensor import columnwise, rowwise, vocabulary_embedding
+
+__all__ = [
+    "Layout",
+    "Mesh",
+    "Microbatch",
+    "ParallelModel",
+    "Plan",
+    "Split",
+    "Style",
+    "attention_over_heads",
+    "boundary",
+    "columnwise",
+    "launch",
+    "replicated",
+    "rowwise",
+    "vocabulary_embedding",
+]
+
+# Loaded on first use, so that the command line can parse a layout without importing torch.
+_EXPORTS = {
+    "context": ("attention_over_heads",),
+    "launcher": ("launch",),
+    "layout": ("Layout", "Split"),
+    "mesh": ("Mesh",),
+    "model": ("ParallelModel",),
+    "plan": ("Microbatch", "Plan", "Style"),
+    "styles": ("boundary", "replicated"),
+    "tensor": ("columnwise", "rowwise", "vocabulary_embedding"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,201 @@
+"""The ranks of a job, arranged along named axes."""
+
+import math
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from lamella.errors import UserError
+from lamella.parallel.layout import Layout, require_workable
+
+T = TypeVar("T")
+
+# Three ways to number the same ranks. The axes that talk most come last, where ranks share a node.
+VIEWS = {
+    "dense": ("pp", "dp", "fsdp", "cp", "tp"),
+    "expert": ("pp", "expert_dp", "expert_fsdp", "ep", "cp", "tp"),
+    "batch": ("pp", "data", "cp", "tp"),
+}
+
+
+class Mesh:
+    """This rank's place in a layout, and the process groups along its axes. One process needs no group at all."""
+
+    def __init__(self, layout: Layout, device: torch.device, timeout: float = 600) -> None:
+        """Arrange the default process group, if there is one. `Mesh.start` also creates it."""
+        require_workable(layout, dist.get_world_size() if dist.is_initialized() else 1)
+        self.layout = layout
+        self.device = device
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self._timeout = timedelta(seconds=timeout)
+        self._owns_default_group = False
+        self._groups: dict[tuple[Any, ...], ProcessGroup | None] = {}
+        self._device_meshes: dict[tuple[tuple[str, ...], ...], DeviceMesh] = {}
+
+        # Experts spread over the ranks that shard first, and over those that replicate only when these run out.
+        expert_fsdp = layout.fsdp // math.gcd(layout.fsdp, layout.ep)
+        self._sizes = vars(layout) | {
+            "data": layout.data_size,
+            "expert_fsdp": expert_fsdp,
+            "expert_dp": layout.data_size // (layout.ep * expert_fsdp),
+        }
+        self.host_group: ProcessGroup | None = None
+        """A gloo group over all ranks, for Python objects and flags, which then never wait for the GPU."""
+        if layout.world_size > 1:
+            backend = None if dist.get_backend() == "fake" else "gloo"
+            self.host_group = dist.new_group(backend=backend, timeout=self._timeout)
+        for axis in ("pp", "data", "ep", "cp", "tp"):
+            self.group(axis)
+
+    @classmethod
+    def start(cls, layout: Layout, device: str = "auto", timeout: float = 600) -> "Mesh":
+        """Join the job: through the default group if it exists, else through torchrun's environment, else alone.
+
+        `timeout` is the number of seconds after which a collective gives up.
+        """
+        place = _choose_device(device)
+        joins = not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ
+        if joins:
+            require_workable(layout, int(os.environ["WORLD_SIZE"]))
+            # NCCL wants a GPU for each rank; gloo lets ranks share one.
+            nccl = place.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+            dist.init_process_group("nccl" if nccl else "gloo", timeout=timedelta(seconds=timeout))
+        mesh = cls(layout, place, timeout)
+        mesh._owns_default_group = joins
+        return mesh
+
+    def close(self) -> None:
+        """Free the groups that this mesh created."""
+        if self._owns_default_group:
+            dist.destroy_process_group()
+        else:
+            for group in filter(None, [*self._groups.values(), self.host_group]):
+                dist.destroy_process_group(group)
+        self._owns_default_group, self._groups, self._device_meshes, self.host_group = False, {}, {}, None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of a batch's rows this rank reads."""
+        return self.index("data")
+
+    @property
+    def data_size(self) -> int:
+        return self.size("data")
+
+    def size(self, *axes: str) -> int:
+        return math.prod(self._sizes[axis] for axis in axes)
+
+    def index(self, axis: str) -> int:
+        """This rank's position along an axis."""
+        view = _view_of([axis])
+        return self.rank // self.size(*view[view.index(axis) + 1 :]) % self.size(axis)
+
+    def group(self, *axes: str, pp_ranks: Sequence[int] | None = None, purpose: str = "") -> ProcessGroup | None:
+        """The ranks that differ from this one only along `axes`, or None if there are none.
+
+        All ranks must ask for a new group together; those of the single axes pp, data, ep, cp and tp already exist.
+        `pp_ranks` leaves out the other positions along pp. Another `purpose` gives another group over the same ranks,
+        whose collectives need no order relative to the first one's.
+        """
+        axes = tuple(axis for axis in _view_of(axes) if axis in axes and self.size(axis) > 1)
+        key = (axes, pp_ranks and tuple(pp_ranks), purpose)
+        if key not in self._groups:
+            self._groups[key] = None
+            for ranks in self._peers(axes, pp_ranks):
+                group = dist.new_group(ranks, timeout=self._timeout) if len(ranks) > 1 else None
+                if self.rank in ranks:
+                    self._groups[key] = group
+        return self._groups[key]
+
+    def device_mesh(self, *dims: tuple[str, ...]) -> DeviceMesh:
+        """A DeviceMesh around this rank with a dimension for each tuple of axes. All ranks must ask together."""
+        if dims not in self._device_meshes:
+            view = _view_of([axis for dim in dims for axis in dim])
+            axes = [axis for dim in dims for axis in view if axis in dim]
+            ranks = next(ranks for ranks in self._peers(axes) if self.rank in ranks)
+            groups: list[Any] = [self.group(*dim) for dim in dims]
+            # The planner runs this under fake tensors, and DeviceMesh reads the values.
+            with torch._subclasses.fake_tensor.unset_fake_temporarily():
+                grid = torch.tensor(ranks, device="cpu").view([self.size(*dim) for dim in dims])
+                self._device_meshes[dims] = DeviceMesh.from_group(
+                    groups, self.device.type, grid, mesh_dim_names=tuple("_".join(dim) for dim in dims)
+                )
+        return self._device_meshes[dims]
+
+    def _peers(self, axes: Sequence[str], pp_ranks: Sequence[int] | None = None) -> list[list[int]]:
+        """Partition the ranks into sets that differ only along `axes`, each ordered by them."""
+        view = _view_of(axes)
+        grid = np.arange(self.layout.world_size).reshape([self.size(axis) for axis in view])
+        if pp_ranks is not None:
+            grid = grid[list(pp_ranks)]
+        grid = np.moveaxis(grid, [view.index(axis) for axis in axes], range(len(view) - len(axes), len(view)))
+        return grid.reshape(math.prod(grid.shape[: len(view) - len(axes)]), -1).tolist()
+
+    def barrier(self) -> None:
+        if self.host_group is not None:
+            dist.barrier(self.host_group)
+
+    def broadcast(self, value: T) -> T:
+        """The main rank's `value`, on every rank."""
+        values = [value]
+        if self.host_group is not None:
+            dist.broadcast_object_list(values, 0, self.host_group)
+        return values[0]
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's `value` in rank order, on every rank."""
+        values = [value] * self.layout.world_size
+        if self.host_group is not None:
+            dist.all_gather_object(values, value, self.host_group)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        """Whether any rank passed True."""
+        return self.any_each([flag])[0]
+
+    def any_each(self, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether any rank set it."""
+        if self.host_group is None or dist.get_backend() == "fake":
+            return list(flags)
+        votes = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(votes, dist.ReduceOp.MAX, self.host_group)
+        return votes.bool().tolist()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum of a tensor on this rank's device over all ranks."""
+        if dist.is_initialized():
+            tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(tensor)
+        return tensor
+
+
+def _view_of(axes: Sequence[str]) -> tuple[str, ...]:
+    for view in VIEWS.values():
+        if set(axes) <= set(view):
+            return view
+    raise UserError(f"No view of the mesh has the axes {', '.join(axes)} together. The views are {VIEWS}.")
+
+
+def _choose_device(name: str) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise UserError(f"Unknown device {name!r}. Choose auto, cpu or cuda.")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise UserError("The device cuda was asked for, but PyTorch sees no GPU. Choose cpu, or check the driver.")
+    if name == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    local_rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
