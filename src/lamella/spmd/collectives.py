@@ -1,0 +1,209 @@
+"""Differentiable collectives and local changes of type. Each call is one row of the transition table."""
+
+from collections.abc import Sequence
+from typing import Any, TypedDict, Unpack
+
+import torch
+from torch import Tensor
+
+from lamella.spmd import state
+from lamella.spmd.mesh import Axis, group_of
+from lamella.spmd.moves import Move, Side, Transition, Wire, sum_in_place
+from lamella.spmd.table import REDISTRIBUTIONS, find_row
+from lamella.spmd.types import AxisType, I, P, R, Shard, V, kind_of
+
+Sizes = Sequence[int] | None
+
+
+class Options(TypedDict, total=False):
+    """What every transition takes."""
+
+    op_dtype: torch.dtype | None  # on the wire; by default the operand's, but at least fp32 for a sum
+    out_dtype: torch.dtype | None  # by default `op_dtype` if that is given, else the operand's
+    async_op: bool  # return at once; the first use of the result waits
+    backward_options: dict[str, Any] | None  # the three above, for the backward
+
+
+def change(src: AxisType, dst: AxisType) -> str:
+    """The table's spelling of a change of type."""
+    return f"{kind_of(src).value}→{kind_of(dst).value}".replace("V", "X")
+
+
+def _wire(options: Any) -> Wire:
+    for key in options:
+        if key not in ("op_dtype", "out_dtype", "async_op", "backward_options"):
+            raise TypeError(f"unknown option {key!r}: there are op_dtype, out_dtype, async_op and backward_options")
+    return Wire(options.get("op_dtype"), options.get("out_dtype"), options.get("async_op", False))
+
+
+def _side(type_: AxisType, dim: int | None, sizes: Sizes, ndim: int, ranks: int) -> Side:
+    """`ndim` is that of the whole tensor."""
+    if sizes is not None and len(sizes) != ranks:
+        raise ValueError(f"got {len(sizes)} split sizes for {ranks} ranks")
+    if isinstance(type_, Shard):
+        if not -ndim <= type_.dim < ndim:
+            raise ValueError(f"{type_} names no dimension of a tensor that has {ndim}")
+        if dim is not None and dim % ndim != type_.dim % ndim:
+            raise ValueError(f"dim {dim} contradicts {type_}: leave it out")
+        dim = type_.dim
+    if dim is not None and not -ndim <= dim < ndim:
+        raise ValueError(f"dim {dim} names no dimension of a tensor that has {ndim}")
+    return Side(dim % ndim if dim else 0, type_ is V and sizes is None, None if sizes is None else tuple(sizes))
+
+
+def _transition(
+    operation: str,
+    x: Tensor,
+    axis: Axis,
+    src: AxisType,
+    dst: AxisType,
+    options: Options,
+    *,
+    expert_mode: bool = False,
+    inplace: bool = False,
+    dims: tuple[int | None, int | None] = (None, None),
+    sizes: tuple[Sizes, Sizes] = (None, None),
+) -> Tensor:
+    row = find_row(operation, change(src, dst), expert_mode)
+    group = group_of(axis)
+    if group is None:
+        name, rank, size, gloo = "", 0, 1, False
+    else:
+        name, rank, size, gloo = group.group_name, group.rank(), group.size(), group._get_backend_name() == "gloo"
+    stacks = src is V and operation in ("all_gather", "convert") and sizes[0] is None
+    ndim = x.ndim + 1 if stacks else x.ndim
+    source, target = _side(src, dims[0], sizes[0], ndim, size), _side(dst, dims[1], sizes[1], ndim, size)
+    backward = _wire(options.get("backward_options") or {})
+    if backward.async_op and (torch.compiler.is_compiling() or x.is_leaf):
+        backward = Wire(backward.op_dtype, backward.out_dtype, False)  # `.grad` must hold a finished tensor
+    move = Move(row, name, rank, size, gloo, source, target, _wire(options), backward)
+    run = sum_in_place if inplace else Transition.apply
+    if state.checker is None:
+        return run(x, move)
+    return state.checker.transition(run, x, move, axis, src, dst)
+
+
+def all_reduce(
+    x: Tensor, axis: Axis, *, src: AxisType = P, dst: AxisType, inplace: bool = False, **options: Unpack[Options]
+) -> Tensor:
+    """Sum over the axis: P→R or P→I."""
+    return _transition("all_reduce", x, axis, src, dst, options, inplace=inplace)
+
+
+def all_gather(
+    x: Tensor,
+    axis: Axis,
+    *,
+    src: AxisType = V,
+    dst: AxisType,
+    gather_dim: int | None = None,
+    split_sizes: Sizes = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Stack (from V) or concatenate (from S(d)) every rank's piece, giving R or I."""
+    return _transition("all_gather", x, axis, src, dst, options, dims=(gather_dim, None), sizes=(split_sizes, None))
+
+
+def reduce_scatter(
+    x: Tensor,
+    axis: Axis,
+    *,
+    src: AxisType = P,
+    dst: AxisType = V,
+    scatter_dim: int | None = None,
+    split_sizes: Sizes = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Sum over the axis and keep this rank's piece: P→V or P→S(d)."""
+    dims, sizes = (None, scatter_dim), (None, split_sizes)
+    return _transition("reduce_scatter", x, axis, src, dst, options, dims=dims, sizes=sizes)
+
+
+def all_to_all(
+    x: Tensor,
+    axis: Axis,
+    *,
+    src: AxisType = V,
+    dst: AxisType = V,
+    split_dim: int | None = None,
+    concat_dim: int | None = None,
+    output_split_sizes: Sizes = None,
+    input_split_sizes: Sizes = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Send piece r to rank r. S(i)→S(j) splits dimension j and joins what arrives along i.
+
+    `input_split_sizes` are the sizes of the pieces sent, and `output_split_sizes` of those received.
+    """
+    if (src is V) != (dst is V):
+        raise ValueError(f"all_to_all goes from V to V or from S(i) to S(j), not from {src} to {dst}")
+    dims, sizes = (concat_dim, split_dim), (output_split_sizes, input_split_sizes)
+    if src is V and (split_dim or 0) % x.ndim != (concat_dim or 0) % x.ndim:
+        # The dimension that holds one entry for each rank changes its place.
+        x, dims = x.movedim(split_dim or 0, concat_dim or 0), (concat_dim, concat_dim)
+    return _transition("all_to_all", x, axis, src, dst, options, dims=dims, sizes=sizes)
+
+
+def convert(
+    x: Tensor,
+    axis: Axis,
+    *,
+    src: AxisType,
+    dst: AxisType,
+    expert_mode: bool = False,
+    split_sizes: Sizes = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Change the type and keep the meaning, with no communication in the forward pass."""
+    if src == dst:
+        return _unchanged(x, axis, src, options)
+    sizes = (split_sizes, split_sizes)
+    return _transition("convert", x, axis, src, dst, options, expert_mode=expert_mode, sizes=sizes)
+
+
+def reinterpret(
+    x: Tensor, axis: Axis, *, src: AxisType, dst: AxisType, expert_mode: bool = False, **options: Unpack[Options]
+) -> Tensor:
+    """Change the type and keep the local bytes, which may change the meaning."""
+    if src == dst:
+        return _unchanged(x, axis, src, options)
+    return _transition("reinterpret", x, axis, src, dst, options, expert_mode=expert_mode)
+
+
+def _unchanged(x: Tensor, axis: Axis, type_: AxisType, options: Options) -> Tensor:
+    if state.checker is not None:
+        state.checker.expect(x, axis, type_)
+    wire = _wire(options)
+    return x.to(wire.out_dtype or wire.op_dtype or x.dtype)
+
+
+def redistribute(x: Tensor, axis: Axis, *, src: AxisType, dst: AxisType, **options: Unpack[Options]) -> Tensor:
+    """Go from `src` to `dst` by whichever transition keeps the meaning."""
+    sharded_alike = (
+        isinstance(src, Shard) and isinstance(dst, Shard) and dst.dim in (src.dim - x.ndim, src.dim + x.ndim)
+    )
+    if src == dst or sharded_alike:
+        return _unchanged(x, axis, src, options)
+    operation = REDISTRIBUTIONS[change(src, dst)]
+    if operation == "all_to_all":
+        return all_to_all(x, axis, src=src, dst=dst, **options)
+    return _transition(operation, x, axis, src, dst, options, expert_mode=True)
+
+
+def shard(x: Tensor, axis: Axis, *, src: AxisType, dst: AxisType, **options: Unpack[Options]) -> Tensor:
+    """Keep this rank's slice: `convert` from R or I to S(d)."""
+    if not isinstance(dst, Shard):
+        raise ValueError(f"shard gives S(dim), not {dst}: use convert")
+    return convert(x, axis, src=src, dst=dst, **options)
+
+
+def unshard(x: Tensor, axis: Axis, *, src: AxisType, dst: AxisType, **options: Unpack[Options]) -> Tensor:
+    """`all_gather` from S(d) to R or I."""
+    if not isinstance(src, Shard):
+        raise ValueError(f"unshard takes S(dim), not {src}: use all_gather")
+    return all_gather(x, axis, src=src, dst=dst, **options)
+
+
+def invariant_to_replicate(x: Tensor, axis: Axis, **options: Unpack[Options]) -> Tensor:
+    """`convert` I→R: nothing in the forward pass, a sum in the backward."""
+    return convert(x, axis, src=I, dst=R, **options)

@@ -1,0 +1,146 @@
+"""Mesh axes, and the current mesh that gives them names."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from lamella.spmd.types import SpmdTypeError
+
+
+@dataclass(frozen=True)
+class MeshAxis:
+    """The ranks that share an axis with this one. Two groups over the same ranks are the same axis."""
+
+    ranks: tuple[int, ...]
+    name: str = field(default="", compare=False)
+    group: Any = field(default=None, compare=False)
+
+    @staticmethod
+    def of(axis: "Axis") -> "MeshAxis":
+        if isinstance(axis, MeshAxis):
+            return axis
+        if isinstance(axis, str):
+            return _named(axis)
+        group = group_of(axis)
+        if group is None:
+            return MeshAxis((0,))
+        for known in _current.named.values():
+            if known.group is group:
+                return known
+        return MeshAxis(tuple(dist.get_process_group_ranks(group)), group=group)
+
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def stride(self) -> int:
+        return self.ranks[1] - self.ranks[0]
+
+    def __repr__(self) -> str:
+        name = next((name for name, axis in _current.named.items() if axis == self), self.name)
+        return name or f"group{list(self.ranks)}"
+
+
+# None stands for an axis of one rank, so that one device needs no process group.
+Axis = MeshAxis | dist.ProcessGroup | DeviceMesh | str | None
+MeshLike = DeviceMesh | Mapping[str, Axis] | Sequence[Axis] | frozenset[MeshAxis]
+
+
+@dataclass(frozen=True)
+class Mesh:
+    named: dict[str, MeshAxis] = field(default_factory=dict)
+    axes: tuple[MeshAxis, ...] = ()  # orthogonal, and none of size 1
+    local_axes: frozenset[MeshAxis] = frozenset()
+
+
+_current = Mesh()
+
+
+def current() -> Mesh:
+    return _current
+
+
+def current_mesh() -> frozenset[MeshAxis] | None:
+    """The axes of the current mesh that have more than one rank, or None outside `set_current_mesh`."""
+    return frozenset(_current.axes) if _current.named else None
+
+
+def _named(name: str) -> MeshAxis:
+    if name not in _current.named:
+        raise SpmdTypeError(
+            f"the current mesh has no axis {name!r}; its axes are {list(_current.named)}",
+            "enter spmd.set_current_mesh(mesh) with that axis, or pass the process group itself",
+        )
+    return _current.named[name]
+
+
+def group_of(axis: Axis) -> dist.ProcessGroup | None:
+    if isinstance(axis, str):
+        return _named(axis).group
+    if isinstance(axis, MeshAxis):
+        return axis.group
+    if isinstance(axis, DeviceMesh):
+        return axis.get_group()
+    return axis
+
+
+def _factors(axis: MeshAxis, among: Sequence[MeshAxis]) -> tuple[MeshAxis, ...]:
+    parts = [part for part in among if set(part.ranks) < set(axis.ranks)]
+    if math.prod(part.size() for part in parts) != axis.size():
+        return (axis,)
+    return tuple(sorted(parts, key=lambda part: -part.stride))
+
+
+def factors(axis: Axis) -> tuple[MeshAxis, ...]:
+    """The axes that `axis` spans, outermost first: none if it has one rank, several if it is a flattened one."""
+    resolved = MeshAxis.of(axis)
+    if resolved.size() == 1:
+        return ()
+    return (resolved,) if resolved in _current.axes else _factors(resolved, _current.axes)
+
+
+def overlap(a: MeshAxis, b: MeshAxis) -> bool:
+    return a != b and len(set(a.ranks) & set(b.ranks)) > 1
+
+
+def read_mesh(mesh: MeshLike) -> Mesh:
+    given: Mapping[str, Axis]
+    if isinstance(mesh, DeviceMesh):
+        names = mesh.mesh_dim_names or [f"dim{index}" for index in range(mesh.ndim)]
+        given = {name: mesh.get_group(index) for index, name in enumerate(names)}
+    else:
+        given = mesh if isinstance(mesh, Mapping) else {repr(MeshAxis.of(axis)): axis for axis in mesh}
+    resolved = {name: MeshAxis.of(axis) for name, axis in given.items()}
+    named = {name: MeshAxis(axis.ranks, name, axis.group) for name, axis in resolved.items()}
+    distinct = list(dict.fromkeys(axis for axis in named.values() if axis.size() > 1))
+    axes = tuple(axis for axis in distinct if len(_factors(axis, distinct)) == 1)
+    for a in axes:
+        for b in axes:
+            if overlap(a, b):
+                raise SpmdTypeError(
+                    f"the axes {a.name} and {b.name} share several ranks, so they cannot be in one mesh",
+                    "make two meshes, and move tensors between them with spmd.reinterpret_mesh",
+                )
+    return Mesh(named, axes)
+
+
+@contextmanager
+def set_current_mesh(axes: MeshLike | None = None, *, local_axes: Sequence[Axis] = ()) -> Iterator[None]:
+    """Name the axes: a DeviceMesh, or a mapping from names to process groups.
+
+    Global mode checks `local_axes` in local mode only, as suits data parallelism.
+    """
+    global _current
+    outer = _current
+    _current = outer if axes is None else read_mesh(axes)
+    try:
+        local = frozenset(part for axis in local_axes for part in factors(axis))
+        _current = Mesh(_current.named, _current.axes, local)
+        yield
+    finally:
+        _current = outer
