@@ -1,0 +1,294 @@
+"""What the optimizers share: their state, its precision and place, and a step that never waits for the device."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, get_args
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import ParamsT
+
+from lamella.errors import UserError
+from lamella.kernels.stochastic import noise_key
+from lamella.kernels.stochastic_update import Batch, Rule, Slot
+from lamella.optim.offload import Staging, StreamedBatch, host_zeros
+from lamella.optim.shards import first_index, local, local_like, sharded_like
+
+Rounding = Literal["stochastic", "nearest"]
+Group = dict[str, Any]
+
+_HOST = torch.device("cpu")
+# Each option lies from zero up to, but not at, its limit.
+_LIMITS = {"lr": math.inf, "weight_decay": math.inf, "eps": math.inf, "betas": 1, "momentum": 1}
+_CHOICES = {"state_dtype": (torch.float32, torch.bfloat16), "rounding": get_args(Rounding)}
+
+
+class Updater(Protocol):
+    def update(self, grads: Sequence[Tensor], scale: Tensor | None, rule: Rule) -> None: ...
+
+
+class _Bucket(NamedTuple):
+    """Parameters of one group that have gradients and are alike enough to be updated together."""
+
+    group: int
+    moments: tuple[str, ...]
+    positions: list[int]  # among all parameters
+    weights: list[Tensor]
+    steps: list[Tensor]
+    strided: list[tuple[Tensor, Tensor]]  # weights that are not contiguous, with the copies that the kernel gets
+    updater: Updater
+
+
+class StochasticOptimizer(torch.optim.Optimizer):
+    """A subclass names each parameter's moments and turns a group's options into a `Rule`.
+
+    The tables that the kernels read are built once, and again only when a parameter or its state has moved or
+    other parameters have gradients. So the state is free to be replaced or overwritten between steps.
+    """
+
+    def __init__(self, params: ParamsT, defaults: Group, offload: bool) -> None:
+        self.offload = offload
+        super().__init__(params, defaults)
+        self._register()
+
+    def _moments(self, group: Group, name: str, param: Tensor) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def _rule(self, group: Group, moments: tuple[str, ...]) -> Rule:
+        raise NotImplementedError
+
+    def _updater(self, moments: tuple[str, ...], params: list[Tensor], slots: list[Slot]) -> Updater:
+        if not (self.offload and slots[0].state):
+            return Batch(slots)
+        device = slots[0].weight.device
+        if device not in self._staging:
+            self._staging[device] = Staging(device)
+        return StreamedBatch(slots, self._staging[device])
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None, *, grad_scale: Tensor | None = None) -> Any:
+        """Update the parameters that have gradients, as if those were multiplied by the 0-dim `grad_scale`.
+
+        A scale that is not finite skips the step, and its count, without the host having to know.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        weights = [param for group in self.param_groups for param in group["params"]]
+        grads = [param.grad for param in weights]
+        if self._sharded:
+            grads = [None if g is None else local_like(g, param) for g, param in zip(grads, weights, strict=True)]
+            weights = [local(param) for param in weights]
+        if torch.compiler.is_compiling():
+            _opaque_update(self._handle, weights, grads, grad_scale)
+        else:
+            self._update(weights, grads, grad_scale)
+        return loss
+
+    def _update(self, weights: list[Tensor], grads: list[Any], scale: Tensor | None) -> None:
+        if self._signature != self._sign(weights, grads):
+            self._buckets = self._plan(weights, grads)
+            self._signature = self._sign(weights, grads)
+        for bucket in self._buckets:
+            if scale is None:
+                torch._foreach_add_(bucket.steps, 1)
+            else:
+                scale = local(scale).to(bucket.steps[0].device, torch.float32).reshape(())
+                torch._foreach_add_(bucket.steps, [(scale.abs() < math.inf).float()] * len(bucket.steps))
+            for weight, dense in bucket.strided:
+                dense.copy_(weight)
+            rule = self._rule(self.param_groups[bucket.group], bucket.moments)
+            bucket.updater.update([grads[position].contiguous() for position in bucket.positions], scale, rule)
+            for weight, dense in bucket.strided:
+                weight.copy_(dense)
+            torch.autograd.graph.increment_version(bucket.weights)
+
+    def _sign(self, weights: list[Tensor], grads: list[Any]) -> tuple[list[Any], ...]:
+        """All that the buckets depend on. This runs every step, so its loops stay in C."""
+        state: Iterator[Tensor] = itertools.chain.from_iterable(map(dict.values, self.state.values()))
+        return (
+            list(map(Tensor.data_ptr, itertools.chain(weights, map(local, state) if self._sharded else state))),
+            [None if grad is None else grad.dtype for grad in grads],
+            [(len(g["params"]), g["seed"], g["state_dtype"], bool(g.get("momentum"))) for g in self.param_groups],
+        )
+
+    def _plan(self, weights: list[Tensor], grads: list[Any]) -> list[_Bucket]:
+        self._buckets = []
+        alike = defaultdict(list)
+        for position, (index, name, param) in enumerate(self._named()):
+            weight, grad, group = weights[position].detach(), grads[position], self.param_groups[index]
+            if grad is None:
+                continue
+            if grad.layout != torch.strided:
+                raise UserError(f"Parameter {name} has a sparse gradient; build its layer with sparse=False.")
+            state, moments = self._place_state(group, name, param), self._moments(group, name, param)
+            slot = Slot(
+                weight=weight.contiguous().view(-1),
+                moments=tuple(local(state[moment]).view(-1) for moment in moments),
+                master=local(state["master"]).view(-1) if "master" in self._dtypes(group, name, param) else None,
+                step=state["step"],
+                key=noise_key(group["seed"], name),
+                start=first_index(param),
+            )
+            alike[index, moments, weight.device, weight.dtype, grad.dtype].append((position, param, weight, slot))
+        buckets = []
+        for (index, moments, *_), members in alike.items():
+            positions, params, shards, slots = map(list, zip(*members, strict=True))
+            strided = [(w, s.weight.view(w.shape)) for w, s in zip(shards, slots, strict=True) if not w.is_contiguous()]
+            steps = [slot.step for slot in slots]
+            updater = self._updater(moments, params, slots)
+            buckets.append(_Bucket(index, moments, positions, shards, steps, strided, updater))
+        return buckets
+
+    def _named(self) -> Iterator[tuple[int, str, Tensor]]:
+        """The group index and name of each parameter. One without a name goes by its position."""
+        positions = map(str, itertools.count())
+        for index, group in enumerate(self.param_groups):
+            for param, name in zip(group["params"], group.get("param_names", positions), strict=False):
+                yield index, name, param
+
+    def _dtypes(self, group: Group, name: str, param: Tensor) -> dict[str, torch.dtype]:
+        """The tensors of a parameter's state that have its shape."""
+        if param.dtype not in (torch.bfloat16, torch.float32, torch.float64):
+            raise UserError(f"Parameter {name} is {param.dtype}; cast the model to bfloat16 or float32.")
+        dtype = torch.float64 if param.dtype == torch.float64 else group["state_dtype"]
+        master = {"master": torch.float32} if group["master_weights"] and param.dtype == torch.bfloat16 else {}
+        return dict.fromkeys(self._moments(group, name, param), dtype) | master
+
+    @torch.no_grad()
+    def _place_state(self, group: Group, name: str, param: Tensor) -> dict[str, Tensor]:
+        """Create what is missing of a parameter's state, and move what has the wrong dtype, device or layout."""
+        state, shard = self.state[param], local(param)
+        step = local(state["step"]) if "step" in state else shard.new_zeros(())
+        state["step"] = step.to(shard.device, torch.float32)
+        device, pinned = _HOST if self.offload else shard.device, self.offload and shard.is_cuda
+        for key, dtype in self._dtypes(group, name, param).items():
+            value = state.get(key)
+            if value is not None:
+                _check_shape(name, key, value, param)
+                have = local_like(value, param)
+                fits = have.dtype == dtype and have.device == device and have.is_contiguous()
+                if fits and have is local(value) and (not pinned or have.is_pinned() or not have.numel()):
+                    continue
+            fresh = host_zeros(shard.shape, dtype) if pinned else shard.new_zeros(shard.shape, dtype=dtype)
+            if value is not None or key == "master":
+                fresh.copy_(shard if value is None else have)
+            state[key] = sharded_like(fresh, param)
+        return state
+
+    def allocate_state(self) -> None:
+        """Give each parameter its state now and not at its first step, so that a loader can fill it in place."""
+        self._await_copies()
+        for index, name, param in self._named():
+            self._place_state(self.param_groups[index], name, param)
+
+    def release_buffers(self) -> None:
+        """Drop the staging buffers and all cached views, so that moving the model and the state frees the device."""
+        self._await_copies()
+        self._register()
+
+    def _await_copies(self) -> None:
+        for staging in self._staging.values():
+            staging.synchronize()
+
+    def _register(self) -> None:
+        self._buckets: list[_Bucket] = []
+        self._signature: tuple[list[Any], ...] = ()
+        self._staging: dict[torch.device, Staging] = {}
+        self._handle = id(self)
+        _LIVE[self._handle] = self
+
+    def add_param_group(self, param_group: Group) -> None:
+        options = self.defaults | param_group
+        for key in _LIMITS.keys() & self.defaults.keys():
+            if not all(0 <= value < _LIMITS[key] for value in (options[key] if key == "betas" else [options[key]])):
+                raise UserError(f"`{key}` must be at least 0 and below {_LIMITS[key]}, not {options[key]}.")
+        for key, choices in _CHOICES.items():
+            if options[key] not in choices:
+                raise UserError(f"`{key}` must be {' or '.join(map(repr, choices))}, not {options[key]!r}.")
+        super().add_param_group(param_group)
+        self._sharded = any(isinstance(param, DTensor) for group in self.param_groups for param in group["params"])
+
+    def state_dict(self) -> dict[str, Any]:
+        self._await_copies()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in torch, but the state keeps its dtype and place: torch would give it the parameter's."""
+        self._await_copies()
+        saved: dict[str, Any] = {}
+        old_groups, old_state = self.param_groups, self.state
+
+        def withhold(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+            ids = [key for group in state_dict["param_groups"] for key in group["params"]]
+            saved["states"] = [state_dict["state"].get(key) for key in ids]
+            for (_, name, param), state in zip(self._named(), saved["states"], strict=False):
+                for key, value in (state or {}).items():
+                    if key != "step" and value is not None:
+                        _check_shape(name, key, value, param)
+            return {**state_dict, "state": {}}
+
+        @torch.no_grad()
+        def restore(_: Any) -> None:
+            for group, old in zip(self.param_groups, old_groups, strict=True):
+                group.update({key: value for key, value in old.items() if key not in group})
+            for (index, name, param), state in zip(self._named(), saved["states"], strict=True):
+                if state:
+                    self.state[param] = {key: value for key, value in old_state[param].items() if key in state}
+                    for key, tensor in self._place_state(self.param_groups[index], name, param).items():
+                        if key == "step":
+                            tensor.copy_(local(torch.as_tensor(state.get(key, 0))))
+                        elif state.get(key) is not None:
+                            local(tensor).copy_(local_like(state[key], param))
+
+        with (
+            self.register_load_state_dict_pre_hook(withhold),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._await_copies()
+        return super().__getstate__() | {"offload": self.offload, "_sharded": self._sharded}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._register()
+
+
+def _check_shape(name: str, key: str, value: Tensor, param: Tensor) -> None:
+    if value.shape != param.shape:
+        raise UserError(
+            f"The optimizer's {key} of parameter {name} has shape {tuple(value.shape)}, but the parameter has "
+            f"{tuple(param.shape)}; load the state that was saved with this model."
+        )
+
+
+_LIVE: WeakValueDictionary[int, StochasticOptimizer] = WeakValueDictionary()
+
+
+@torch.library.custom_op("lamella::optimizer_update", mutates_args=["weights"], tags=(torch.Tag.cudagraph_unsafe,))
+def _opaque_update(handle: int, weights: list[Tensor], grads: list[Tensor | None], scale: Tensor | None) -> None:
+    """The update as one node of a compiled graph. It reads the options as it runs, so a new rate compiles nothing."""
+    _LIVE[handle]._update(weights, grads, scale)
+
+
+@torch.no_grad()
+def scaled_step(optimizer: torch.optim.Optimizer, grad_scale: Tensor) -> None:
+    """Step any optimizer on its gradients times the 0-dim `grad_scale`; skip the step if that is not finite.
+
+    Lamella's optimizers do both inside their kernel. For others the host reads the scale, and the gradients are
+    multiplied in place.
+    """
+    if isinstance(optimizer, StochasticOptimizer):
+        optimizer.step(grad_scale=grad_scale)
+    elif math.isfinite(scale := local(grad_scale).item()):
+        grads = [local(p.grad) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if grads:
+            torch._foreach_mul_(grads, scale)
+        optimizer.step()

@@ -1,0 +1,113 @@
+"""Muon: momentum, orthogonalised, for hidden matrices; AdamW for the rest."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lamella.errors import UserError
+from lamella.kernels.stochastic import round_into
+from lamella.kernels.stochastic_update import Batch, Rule, Slot
+from lamella.optim.adamw import ADAM_MOMENTS, adam_rule
+from lamella.optim.base import Group, Rounding, StochasticOptimizer, Updater
+from lamella.optim.groups import is_hidden_matrix
+from lamella.optim.sgd import MOMENTUM, sgd_rule
+from lamella.optim.shards import local, whole_matrices
+
+# The quintic of torch.optim.Muon. Five rounds of it take all but the smallest singular values to about 1.
+_A, _B, _C = 3.4445, -4.7750, 2.0315
+_ROUNDS = 5
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """The Newton-Schulz iteration on each matrix of `[..., rows, columns]`."""
+    tall = matrices.shape[-2] > matrices.shape[-1]
+    x = matrices.reshape(math.prod(matrices.shape[:-2]), *matrices.shape[-2:])
+    x = x.mT if tall else x
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
+    for _ in range(_ROUNDS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
+    return (x.mT if tall else x).reshape(matrices.shape)
+
+
+class _Matrices:
+    """Updates one matrix at a time, which bounds the temporaries."""
+
+    def __init__(self, params: list[Tensor], slots: list[Slot]) -> None:
+        # Given its direction, the weight takes a plain SGD step.
+        self.members = [(p, slot, Batch([slot._replace(moments=())])) for p, slot in zip(params, slots, strict=True)]
+
+    def update(self, grads: Sequence[Tensor], scale: Tensor | None, rule: Rule) -> None:
+        if scale is None:
+            scale = grads[0].new_ones((), dtype=torch.float32)
+        finite = scale.isfinite()
+        for grad, (param, slot, batch) in zip(grads, self.members, strict=True):
+            (stored,) = slot.moments
+            grad = grad.view(-1).to(torch.promote_types(stored.dtype, torch.float32)) * scale
+            momentum = torch.where(finite, stored.to(grad.dtype).lerp(grad, 1 - rule.beta1), stored)
+            if rule.stochastic and stored.dtype == torch.bfloat16:
+                round_into(stored, momentum, ~slot.key, slot.start, slot.step)
+            else:
+                stored.copy_(momentum)
+            direction = grad.lerp_(momentum, rule.beta1) if rule.nesterov else momentum
+            if direction.is_cuda:  # most CPUs multiply bfloat16 matrices far more slowly than float32 ones
+                direction = direction.bfloat16()
+            matrices, own_part = whole_matrices(direction.view(local(param).shape), param)
+            # This gives the update about the size of AdamW's, so that one rate and one decay serve both.
+            size = torch.where(finite, 0.2 * math.sqrt(max(param.shape[-2:])), scale)
+            with torch.autocast(matrices.device.type, enabled=False):
+                batch.update([orthogonalize(matrices)[own_part].contiguous()], size, rule)
+
+
+class StochasticMuon(StochasticOptimizer):
+    """`torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"` for hidden matrices, and AdamW for all else.
+
+    Pass named parameters: embeddings, heads and stacked experts are told by their names. A group's `orthogonalize`
+    overrides that choice. `betas` and `eps` are AdamW's; `StochasticAdamW` describes the options for precision.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        state_dtype: torch.dtype = torch.float32,
+        seed: int = 0,
+        rounding: Rounding = "stochastic",
+        master_weights: bool = False,
+        offload: bool = False,
+    ) -> None:
+        if offload:
+            raise UserError("Muon cannot offload its state; use bfloat16 state, shard the model, or choose AdamW.")
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "betas": betas,
+            "eps": eps,
+            "orthogonalize": None,
+            "state_dtype": state_dtype,
+            "seed": seed,
+            "rounding": rounding,
+            "master_weights": master_weights,
+        }
+        super().__init__(params, defaults, offload)
+
+    def _moments(self, group: Group, name: str, param: Tensor) -> tuple[str, ...]:
+        chosen = is_hidden_matrix(name, param.ndim) if group["orthogonalize"] is None else group["orthogonalize"]
+        return MOMENTUM if chosen and param.ndim >= 2 else ADAM_MOMENTS
+
+    def _rule(self, group: Group, moments: tuple[str, ...]) -> Rule:
+        return sgd_rule(group) if moments == MOMENTUM else adam_rule(group)
+
+    def _updater(self, moments: tuple[str, ...], params: list[Tensor], slots: list[Slot]) -> Updater:
+        return _Matrices(params, slots) if moments == MOMENTUM else Batch(slots)

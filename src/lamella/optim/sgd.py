@@ -1,0 +1,56 @@
+"""Stochastic gradient descent with momentum."""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lamella.kernels.stochastic_update import Rule
+from lamella.optim.base import Group, Rounding, StochasticOptimizer
+
+MOMENTUM = ("momentum_buffer",)
+
+
+def sgd_rule(group: Group) -> Rule:
+    return Rule(
+        lr=float(group["lr"]),
+        weight_decay=float(group["weight_decay"]),
+        stochastic=group["rounding"] == "stochastic",
+        beta1=float(group["momentum"]),
+        nesterov=group["nesterov"],
+    )
+
+
+class StochasticSGD(StochasticOptimizer):
+    """`torch.optim.SGD`, with the options for precision and placement that `StochasticAdamW` describes."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        *,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        state_dtype: torch.dtype = torch.float32,
+        seed: int = 0,
+        rounding: Rounding = "stochastic",
+        master_weights: bool = False,
+        offload: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "state_dtype": state_dtype,
+            "seed": seed,
+            "rounding": rounding,
+            "master_weights": master_weights,
+        }
+        super().__init__(params, defaults, offload)
+
+    def _moments(self, group: Group, name: str, param: Tensor) -> tuple[str, ...]:
+        return MOMENTUM if group["momentum"] else ()
+
+    def _rule(self, group: Group, moments: tuple[str, ...]) -> Rule:
+        return sgd_rule(group)
