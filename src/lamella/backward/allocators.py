@@ -1,0 +1,78 @@
+"""Host memory for offloaded tensors."""
+
+import os
+import threading
+from collections import defaultdict
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lamella.errors import UserError
+
+_PAGE = 64 << 20
+_GRAIN = 4 << 10
+
+
+def page_sizes(nbytes: int) -> list[int]:
+    """Powers of two that add up to `nbytes`, within 4 KiB.
+
+    PyTorch rounds each pinned allocation up to a power of two, which can double it. Pages waste nothing, and those
+    of one shape serve the next.
+    """
+    pages, rest = divmod(nbytes + -nbytes % _GRAIN, _PAGE)
+    return [_PAGE] * pages + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
+
+
+class Allocator(Protocol):
+    """Where the store gets host memory. One stream orders all copies of a device, so a page is reusable at once."""
+
+    def allocate(self, nbytes: int, device: torch.device) -> Tensor:
+        """A uint8 host tensor of `nbytes`, for data that lives on `device`."""
+
+    def release(self, page: Tensor, device: torch.device) -> None: ...
+
+
+class Unpooled:
+    """Leaves every request to PyTorch."""
+
+    def allocate(self, nbytes: int, device: torch.device) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+
+    def release(self, page: Tensor, device: torch.device) -> None:
+        pass
+
+
+class PinnedPool:
+    """Reuses pinned pages and never holds more than `max_bytes`, by default four fifths of the host's memory."""
+
+    def __init__(self, max_bytes: int | None = None) -> None:
+        if max_bytes is None:
+            max_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 4 // 5
+        self.max_bytes = max_bytes
+        self.reserved_bytes = 0
+        self._free: defaultdict[tuple[int, torch.device], list[Tensor]] = defaultdict(list)
+        self._lock = threading.RLock()  # autograd's threads release pages, and so may the collector, at any point
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return PinnedPool, (self.max_bytes,)
+
+    def allocate(self, nbytes: int, device: torch.device) -> Tensor:
+        with self._lock:
+            if self._free[nbytes, device]:
+                return self._free[nbytes, device].pop()
+            for pages in list(self._free.values()):
+                while pages and self.reserved_bytes + nbytes > self.max_bytes:
+                    self.reserved_bytes -= pages.pop().numel()
+            if self.reserved_bytes + nbytes > self.max_bytes:
+                raise UserError(
+                    f"Offloaded activations need more than the pool's {self.max_bytes / 2**30:.3g} GiB of host memory. "
+                    "Recompute more, offload fewer blocks, use a smaller microbatch or raise PinnedPool(max_bytes)."
+                )
+            page = Unpooled().allocate(nbytes, device)
+            self.reserved_bytes += nbytes
+            return page
+
+    def release(self, page: Tensor, device: torch.device) -> None:
+        with self._lock:
+            self._free[page.numel(), device].append(page)

@@ -1,0 +1,38 @@
+"""Finding the chain of blocks in a model."""
+
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The model's repeated blocks by name: the members of its outermost stacks, or of the model if it is one."""
+    if isinstance(model, nn.Sequential | nn.ModuleList) and _can_run(model):
+        return dict(model.named_children())
+    return dict(_members(model, "", _is_stack)) or dict(_members(model, "", _is_sequence))
+
+
+def _members(module: nn.Module, prefix: str, accept: Callable[[nn.Module], bool]) -> Iterator[tuple[str, nn.Module]]:
+    whole = isinstance(module, _CONTAINERS) and _can_run(module) and accept(module)
+    for name, child in module.named_children():
+        if whole:
+            yield prefix + name, child
+        else:
+            yield from _members(child, f"{prefix}{name}.", accept)
+
+
+def _can_run(container: nn.Module) -> bool:
+    return all(type(child).forward is not nn.Module.forward for child in container.children())
+
+
+def _is_sequence(container: nn.Module) -> bool:
+    return not isinstance(container, nn.ModuleDict) or all(key.isdigit() for key in container)
+
+
+def _is_stack(container: nn.Module) -> bool:
+    """Whether the members are layers built of parts, unlike those of a stem or a classifier."""
+    members = list(container.children())
+    alike = len({type(member) for member in members}) == 1
+    return (alike or _is_sequence(container)) and all(any(True for _ in member.children()) for member in members)
