@@ -1,0 +1,247 @@
+"""A run's checkpoints: saved in the background, pruned, and resumed on any layout."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lamella.errors import UserError
+from lamella.state.files import discard, draft_of, writing
+from lamella.state.mappers import LazyTensors, listed
+from lamella.state.optimizer_state import Numbers, describe_optimizer, group_numbers, restore_optimizer
+from lamella.state.pieces import Piece, piece_of, share_out
+from lamella.state.storage import StoredCheckpoint, find_damage, write_checkpoint
+from lamella.state.team import Team
+from lamella.state.trees import flatten, unflatten
+
+_MODEL = "model/"
+
+
+class Checkpoints:
+    """The newest `keep` checkpoints in a folder. All ranks of the gloo `group` make the same calls.
+
+    `identity` is JSON that says what is being trained; a checkpoint with another one is refused.
+    """
+
+    def __init__(
+        self,
+        folder: Path | str,
+        *,
+        keep: int = 2,
+        identity: Mapping[str, Any] | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        if keep < 1:
+            raise UserError(f"keep is {keep}, but a run needs at least 1 checkpoint to resume from.")
+        self.folder = Path(folder)
+        self.keep = keep
+        self.identity = json.loads(json.dumps(identity or {}))
+        self._team = Team(group)
+        # The writing thread has a group of its own, since its collectives interleave with the training's.
+        self._writers = Team(group and dist.new_group(dist.get_process_group_ranks(group), backend="gloo"))
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        self._saved_step: int | None = None
+        self._as_built: list[Numbers] | None = None
+
+    def latest(self) -> int | None:
+        """The step that `restore` would resume from."""
+        self.wait()
+        return None if self._newest is None else self._newest.record["step"]
+
+    def restore(self, state: Mapping[str, Tensor], optimizer: Optimizer | None = None) -> tuple[int, dict[str, Any]]:
+        """Fill `state` and a fresh optimizer in place; return the step and `extra`, or `(0, {})` at a run's start."""
+        self.wait()
+        if optimizer and self._as_built is None:
+            self._as_built = group_numbers(optimizer)
+        if (stored := self._newest) is None:
+            return 0, {}
+        held = {}
+        for own in self._team.each(lambda: {name: _kind(t.dtype, t.shape) for name, t in state.items()}):
+            held |= own
+        saved = {name: _kind(meta.properties.dtype, meta.size) for name, meta in _model_tensors(stored).items()}
+        _refuse_differences(stored.folder, saved, held)
+
+        def load() -> None:
+            for name, tensor in state.items():
+                stored.fill(_MODEL + name, piece_of(tensor))
+            if optimizer:
+                restore_optimizer(optimizer, state, stored)
+
+        self._team.each(load)
+        self._saved_step = step = stored.record["step"]
+        return step, {key: unflatten(node, stored.read) for key, node in stored.record["extra"].items()}
+
+    def save(
+        self,
+        step: int,
+        state: Mapping[str, Tensor],
+        optimizer: Optimizer | None = None,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Copy everything to the host and return; a thread writes it. Its error is raised by the next call.
+
+        The keys of `extra` are merged over the ranks, the lowest rank first, and every rank gets all of them back.
+        """
+        self.wait()
+        if step == self._saved_step:
+            return
+        tensors = {_MODEL + name: tensor for name, tensor in state.items()}
+        pieces: dict[str, Piece] = {}
+
+        def describe() -> dict[str, dict[str, Any]]:
+            if self._team.rank == 0 and max(_steps(self.folder), default=-1) >= step:
+                raise UserError(
+                    f"{self.folder} has already reached step {step}. Restore it first, or use a new folder."
+                )
+            parts: dict[str, dict[str, Any]] = {"optimizer": {}}
+            parts["extra"] = {key: flatten(value, f"extra/{key}", tensors) for key, value in (extra or {}).items()}
+            pieces.update({name: piece_of(tensor) for name, tensor in tensors.items()})
+            if optimizer:
+                parts["optimizer"], moments = describe_optimizer(optimizer, state, self._as_built)
+                pieces.update(moments)
+            return parts
+
+        record: dict[str, Any] = {"step": step, "identity": self.identity, "optimizer": {}, "extra": {}}
+        for parts in reversed(self._team.each(describe)):
+            for key, part in parts.items():
+                record[key] |= part
+        owners = share_out(pieces, self._team)
+        copies = {
+            name: Piece(data.to("cpu", copy=True, memory_format=torch.contiguous_format), box)
+            for name, (data, box) in pieces.items()
+            if self._team.rank in owners[name]
+        }
+        self.__dict__.pop("_newest", None)
+        self._pending = self._thread.submit(self._write, step, copies, record)
+
+    def wait(self) -> None:
+        """Wait for the save in flight, and raise its error."""
+        if self._pending:
+            pending, self._pending = self._pending, None
+            pending.result()
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._thread.shutdown()
+            if self._writers.group is not None and dist.is_initialized():
+                dist.destroy_process_group(self._writers.group)
+            self._writers = Team()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _write(self, step: int, pieces: dict[str, Piece], record: dict[str, Any]) -> None:
+        write_checkpoint(_path(self.folder, step), pieces, record, self._writers)
+        self._saved_step = step
+        self._writers.first(self._prune)
+
+    def _prune(self) -> None:
+        """Runs only after a new checkpoint is on the disk. Renaming comes first, so that no half of one is left."""
+        with writing(self.folder):
+            for path in list(_steps(self.folder).values())[self.keep :]:
+                discard(path.rename(draft_of(path)))
+
+    @cached_property
+    def _newest(self) -> StoredCheckpoint | None:
+        stored, damaged = _newest_whole(self.folder, self._team)
+        if stored is not None:
+            _refuse_differences(stored.folder, stored.record["identity"], self.identity)
+
+        def set_aside() -> None:
+            # Out of the way of the run that passes these steps again, and of the count that pruning keeps.
+            for path in damaged:
+                with writing(path):
+                    discard(path.with_suffix(".damaged"))
+                    path.rename(path.with_suffix(".damaged"))
+
+        self._team.first(set_aside)
+        return stored
+
+
+class CheckpointWeights(LazyTensors):
+    """A checkpoint's parameters and buffers by name: whole, on the CPU, and read when they are looked up."""
+
+    def __init__(self, stored: StoredCheckpoint) -> None:
+        super().__init__(list(_model_tensors(stored)), lambda name: stored.read(_MODEL + name))
+        self.step: int = stored.record["step"]
+        self.identity: dict[str, Any] = stored.record["identity"]
+
+
+def read_checkpoint(run: Path | str, step: int | None = None) -> CheckpointWeights:
+    """The weights of a run folder at `step`, or in its newest whole checkpoint. The run is left as it is."""
+    folder = Path(run, "checkpoints")
+    stored, _ = _newest_whole(folder, Team(), step)
+    if stored is None:
+        steps = ", ".join(map(str, sorted(_steps(folder))))
+        remedy = f"Choose one of the steps {steps}." if steps else "Give the --out of a run that has saved one."
+        raise UserError(f"{run} has no checkpoint{'' if step is None else f' of step {step}'}. {remedy}")
+    return CheckpointWeights(stored)
+
+
+def _path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08}"
+
+
+def _steps(folder: Path) -> dict[int, Path]:
+    """Newest first."""
+    found = {int(path.name[5:]): path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)}
+    return dict(sorted(found.items(), reverse=True))
+
+
+def _newest_whole(folder: Path, team: Team, step: int | None = None) -> tuple[StoredCheckpoint | None, dict[Path, str]]:
+    """Also the newer ones that were passed over, with their damage."""
+    damaged: dict[Path, str] = {}
+    whole = None
+    for path in team.first(lambda: [found for at, found in _steps(folder).items() if step in (None, at)]):
+        if (damage := find_damage(path, team)) is None:
+            whole = path
+            break
+        damaged[path] = damage
+    report = " ".join(f"The checkpoint {path} is damaged ({damage})." for path, damage in damaged.items())
+    if damaged and whole is None:
+        raise UserError(f"{report} No whole one is left: restore a copy, or remove {folder} to start again.")
+    if whole and damaged and team.rank == 0:
+        warnings.warn(f"{report} Using {whole.name} instead.", stacklevel=2)
+    return whole and StoredCheckpoint(whole), damaged
+
+
+def _model_tensors(stored: StoredCheckpoint) -> dict[str, Any]:
+    return {name.removeprefix(_MODEL): meta for name, meta in stored.tensors.items() if name.startswith(_MODEL)}
+
+
+def _kind(dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{dtype} {list(shape)}"
+
+
+def _refuse_differences(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
+    if differences := list(_differences(saved, now)):
+        raise UserError(
+            f"{folder} belongs to another run: {listed(differences)}. "
+            "Go back to those settings to resume it, or choose another --out."
+        )
+
+
+def _differences(saved: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """An absent key equals None, so a later release can add options that are off by default."""
+    for key in saved | now:
+        before, after = saved.get(key), now.get(key)
+        if isinstance(before, dict) and isinstance(after, dict):
+            yield from _differences(before, after, f"{prefix}{key}.")
+        elif before != after:
+            before, after = ("absent" if value is None else f"{value!r:.200}" for value in (before, after))
+            yield f"{prefix}{key} was {before} and is now {after}"

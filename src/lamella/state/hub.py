@@ -1,0 +1,154 @@
+"""From a model's name to a local folder whose files are safe to read."""
+
+import glob
+import os
+from pathlib import Path
+
+from lamella.errors import UserError
+from lamella.state.files import read_json, writing
+
+SAFE_WEIGHTS = "model.safetensors"
+PICKLED_WEIGHTS = "pytorch_model.bin"
+INDEX = ".index.json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+SETTINGS_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+
+
+def resolve_model(model: str | os.PathLike[str], *, weights: bool = True, allow_pickle: bool = False) -> Path:
+    """The folder of a local model, or of a Hub model in the cache. Code that comes with a model is never fetched."""
+    name = os.fspath(model)
+    folder = Path(name).expanduser()
+    if folder.is_file():
+        raise UserError(f"The model {name} is a file. Give the folder that holds config.json and the weights.")
+    if not (name and folder.is_dir()):
+        if isinstance(model, os.PathLike) or not _is_hub_id(name):
+            raise UserError(f"The model folder {name!r} does not exist. Give a folder, or a Hub id such as owner/name.")
+        folder = _fetch_model(name, weights, allow_pickle)
+    _check_config(folder, name)
+    if weights:
+        weight_files(folder, allow_pickle)
+    return folder
+
+
+def weight_files(folder: Path, allow_pickle: bool = False) -> list[Path]:
+    for name in (SAFE_WEIGHTS, PICKLED_WEIGHTS):
+        single, index = folder / name, folder / (name + INDEX)
+        if not (single.is_file() or index.is_file()):
+            continue
+        if name == PICKLED_WEIGHTS and not allow_pickle:
+            raise UserError(
+                f"{folder} has only pickled weights ({name}), which are not safe to read from a stranger. "
+                "Convert them to safetensors or, if you trust them, opt in with allow_pickle."
+            )
+        return [single] if single.is_file() else [_locate(index, shard) for shard in _shard_names(index)]
+    raise UserError(
+        f"{folder} has no {SAFE_WEIGHTS} and no index of shards. Give a model with weights in safetensors "
+        "(pickled ones need allow_pickle), or train with --from-scratch."
+    )
+
+
+def _shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise UserError(f"{index} has no weight_map from names to files. Fetch the model again.")
+    names = sorted(set(weight_map.values()))
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+            raise UserError(f"{index} points outside its folder, to {name!r}. Do not use this model.")
+    return names
+
+
+def _locate(index: Path, name: str) -> Path:
+    path = index.parent / name
+    if not path.is_file():
+        raise UserError(f"{index} lists {name!r}, which is missing. Fetch the model again.")
+    # In the Hub's cache every file, the index too, is a link to <cache>/models--<id>/blobs or a store beside it.
+    home = index.resolve().parent
+    if home.name == "blobs" and home.parent.name.startswith("models--"):
+        home = home.parent.parent
+    if not any(path.resolve().is_relative_to(root) for root in (index.parent.resolve(), home)):
+        raise UserError(f"{index} points outside its folder: {name!r} is a link. Put the file itself there.")
+    return path
+
+
+def _check_config(folder: Path, name: str) -> None:
+    if not (folder / "config.json").is_file():
+        hint = " For a run's result, give its model/ folder." if (folder / "model").is_dir() else ""
+        raise UserError(f"{name} has no config.json, so it is not a model in the Hugging Face format.{hint}")
+    config = read_json(folder / "config.json")
+    if "auto_map" in config:
+        from transformers import CONFIG_MAPPING
+
+        if config.get("model_type") not in CONFIG_MAPPING:
+            raise UserError(
+                f"{name} needs the Python code that comes with it, which is never run for you. "
+                "If you trust it, load the model yourself and pass the module to lamella.Trainer."
+            )
+
+
+def _is_hub_id(name: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _fetch_model(name: str, weights: bool, allow_pickle: bool) -> Path:
+    # Naming the files leaves out the copies in other formats that many repositories hold.
+    folder = _fetch(name, [*SETTINGS_FILES, SAFE_WEIGHTS + INDEX])
+    _check_config(folder, name)
+    for single in [SAFE_WEIGHTS, PICKLED_WEIGHTS][: 1 + allow_pickle] if weights else []:
+        folder = _fetch(name, [single, single + INDEX])
+        if (folder / single).is_file():
+            break
+        if (index := folder / (single + INDEX)).is_file():
+            return _fetch(name, [glob.escape(shard) for shard in _shard_names(index)])
+    return folder
+
+
+def _fetch(name: str, patterns: list[str]) -> Path:
+    import httpx
+    from huggingface_hub import constants, errors, snapshot_download
+
+    with writing(Path(constants.HF_HUB_CACHE)):
+        try:
+            return Path(snapshot_download(name, allow_patterns=patterns))
+        except (httpx.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+            raise UserError(_explain(name, error)) from error
+
+
+def _explain(name: str, error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    # When the Hub refuses and the cache has no copy, the refusal is the cause of a "not in the cache".
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(cause, errors.GatedRepoError):
+        return f"The model {name} is gated. Accept its terms at https://huggingface.co/{name} and run `hf auth login`."
+    if status in (401, 403, 404):
+        return (
+            f"There is no folder {name}, and the Hub has no such model or denies access to it (HTTP {status}). "
+            "Check the spelling; for a private or gated model, run `hf auth login`."
+        )
+    reason = f"answers HTTP {status}" if status else "cannot be reached (no network, or HF_HUB_OFFLINE is set)"
+    return (
+        f"There is no folder {name}, the cache does not hold that model, and the Hub {reason}. "
+        "Try again when it is back, or give a local folder."
+    )

@@ -1,0 +1,187 @@
+"""One checkpoint on disk: a Distributed Checkpoint of tensors, a JSON record, and the checksums of both."""
+
+import hashlib
+import json
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Size, Tensor
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from lamella.errors import UserError
+from lamella.state.files import discard, draft_of, publish, read_json, writing
+from lamella.state.pieces import Box, Piece, piece_of
+from lamella.state.team import Team
+
+FORMAT = 1
+RECORD = "state.json"
+_METADATA = ".metadata"
+_CHECKSUMS = "SHA256SUMS"
+
+# All that the metadata's pickle may name, besides dtypes.
+_METADATA_GLOBALS = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta()  # The default would pickle the folder's path.
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, pieces: Mapping[str, Piece]) -> None:
+        super().__init__()
+        self.pieces = pieces
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        return self.pieces[index.fqn].data
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, data: Tensor) -> None:
+        super().__init__()
+        self.data = data
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self.data
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not (is_dtype or name in _METADATA_GLOBALS.get(module, ())):
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+        return super().find_class(module, name)
+
+
+def _chunk(box: Box) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(Size(box.offsets), Size(box.sizes))
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_checkpoint(folder: Path, pieces: Mapping[str, Piece], record: dict[str, Any], team: Team) -> None:
+    """Each rank writes its CPU `pieces`, which no other rank has. The folder appears whole or not at all."""
+    draft = draft_of(folder)
+    items = [
+        dcp.WriteItem(
+            MetadataIndex(name, box.offsets),
+            WriteItemType.SHARD,
+            tensor_data=TensorWriteData(_chunk(box), TensorProperties(data.dtype), Size(box.shape)),
+        )
+        for name, (data, box) in pieces.items()
+    ]
+
+    def clear() -> None:
+        for leftover in folder.parent.glob(draft_of(Path("*")).name):
+            discard(leftover)
+        with writing(folder):
+            draft.mkdir(parents=True)
+
+    def write_own() -> tuple[dcp.SavePlan, list[Any], dict[str, str]]:
+        with writing(folder):
+            writer = _Writer(draft, per_thread_copy_ahead=0)  # No copies ahead: they would use a CUDA stream.
+            writer.set_up_storage_writer(False, rank=team.rank, use_collectives=False)
+            plan = writer.prepare_local_plan(dcp.SavePlan(items))
+            results = writer.write_data(plan, _SavePlanner(pieces)).wait()
+            return plan, results, {path.name: _checksum(path) for path in draft.glob(f"__{team.rank}_*")}
+
+    def commit() -> None:
+        plans, results, sums = zip(*written, strict=True)
+        checksums = {name: checksum for own in sums for name, checksum in own.items()}
+        if absent := [name for name in checksums if not (draft / name).exists()]:
+            raise UserError(f"Rank 0 cannot see {draft / absent[0]}. Put the run on a disk that all nodes share.")
+        with writing(folder):
+            _Writer(draft).finish(create_default_global_save_plan(list(plans))[1], list(results))
+            (draft / RECORD).write_text(json.dumps({"format": FORMAT} | record), encoding="utf-8")
+            checksums |= {name: _checksum(draft / name) for name in (_METADATA, RECORD)}
+            lines = [f"{checksum}  {name}\n" for name, checksum in checksums.items()]
+            (draft / _CHECKSUMS).write_text("".join(lines), encoding="utf-8")
+            publish(draft, folder)
+
+    team.first(clear)
+    try:
+        written = team.each(write_own)
+        team.first(commit)
+    finally:
+        if team.rank == 0:
+            discard(draft)
+
+
+def find_damage(folder: Path, team: Team) -> str | None:
+    """What is wrong with a checkpoint's files, if anything. The ranks share the reading."""
+
+    def check_share() -> str | None:
+        try:
+            lines = (folder / _CHECKSUMS).read_text(encoding="utf-8", errors="replace").splitlines()
+            entries = [re.fullmatch(r"([0-9a-f]{64})  ([\w.]+)", line) for line in lines]
+            checksums = {entry[2]: entry[1] for entry in entries if entry}
+            if not all(entries) or {RECORD, _METADATA, *(p.name for p in folder.glob("__*.distcp"))} - checksums.keys():
+                return f"{_CHECKSUMS} is incomplete"
+            for name in list(checksums)[team.rank :: team.size]:
+                if _checksum(folder / name) != checksums[name]:
+                    return f"{name} is truncated or altered"
+        except OSError as error:
+            return f"{Path(error.filename or folder).name}: {error.strerror}"
+        return None
+
+    return next(filter(None, team.each(check_share)), None)
+
+
+class StoredCheckpoint:
+    """A checkpoint whose checksums hold. Any block of any tensor can be read, without communication."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.record = read_json(folder / RECORD)
+        if (version := self.record.get("format")) != FORMAT:
+            raise UserError(
+                f"{folder} has checkpoint format {version!r}; this release reads {FORMAT}. Upgrade lamella."
+            )
+        try:
+            with (folder / _METADATA).open("rb") as file:
+                metadata = _MetadataUnpickler(file).load()
+            if any(Path(info.relative_path).name != info.relative_path for info in metadata.storage_data.values()):
+                raise pickle.UnpicklingError("it points outside its folder")
+        except Exception as error:
+            raise UserError(f"{folder / _METADATA} was not written by Lamella: {error}. Do not use it.") from error
+        self.tensors: dict[str, dcp.TensorStorageMetadata] = metadata.state_dict_metadata
+        self._reader = dcp.FileSystemReader(folder)
+        self._reader.set_up_storage_reader(metadata, True)
+
+    def fill(self, name: str, piece: Piece) -> None:
+        if piece.data.numel():
+            items = create_read_items_for_chunk_list(name, self.tensors[name], [_chunk(piece.box)])
+            try:
+                self._reader.read_data(dcp.LoadPlan(items), _LoadPlanner(piece.data)).wait()
+            except pickle.UnpicklingError as error:
+                raise UserError(f"In {self.folder}, {name} is more than a tensor. Do not use it.") from error
+
+    def read(self, name: str) -> Tensor:
+        """A whole tensor, on the CPU."""
+        whole = torch.empty(self.tensors[name].size, dtype=self.tensors[name].properties.dtype, device="cpu")
+        self.fill(name, piece_of(whole))
+        return whole
