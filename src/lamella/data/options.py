@@ -1,0 +1,56 @@
+"""The user's choices about data."""
+
+import io
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+Task = Literal["sft", "dpo", "classify", "embed"]
+
+FIELDS = (
+    *("text", "messages", "tools", "system", "instruction", "input", "output", "prompt", "completion"),
+    *("input_ids", "labels", "chosen", "rejected", "label", "anchor", "positive", "negatives"),
+)
+
+
+class DataOptions(BaseModel):
+    """How files become batches."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    """Tokens in a packed row. Default: the power of two that holds the longest example, from 256 to 2048."""
+    columns: tuple[str, ...] = ()
+    """FIELD=COLUMN pairs for columns with other names, such as: instruction=ticket output=resolution."""
+    skip_bad_rows: bool = False
+    """Count malformed rows and go on, instead of stopping at the first."""
+    encoding: str | None = None
+    """The encoding of files without a byte-order mark, such as cp1251. Default: detected."""
+    chat_template: str | None = None
+    """A Jinja file, a model folder or `chatml`, to use in place of the model's chat template."""
+    mix: tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...] = ()
+    """Each data source's share of the tokens; sources are repeated to reach it. Default: every row once."""
+    eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The fraction of each source's rows to hold out for evaluation."""
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _check_columns(cls, value: Any) -> tuple[str, ...]:
+        if isinstance(value, dict):
+            value = [f"{field}={column}" for field, column in value.items()]
+        items = value if isinstance(value, list | tuple) else [value]
+        pairs = tuple(pair.strip() for item in items for pair in str(item).split(","))
+        for pair in pairs:
+            field, _, column = pair.partition("=")
+            if field not in FIELDS or not column:
+                raise ValueError(f"{pair!r} is not FIELD=COLUMN, where FIELD is one of {', '.join(FIELDS)}")
+        return pairs
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+        except LookupError:
+            raise ValueError(f"{name!r} is no known text encoding; try utf-8, cp1252 or cp1251") from None
+        return name

@@ -1,0 +1,250 @@
+"""From what the user names as data to packed rows."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lamella.data import selection
+from lamella.data.cache import cached, digest, mapped
+from lamella.data.chat import load_template
+from lamella.data.dataset import TokenRows, bucket
+from lamella.data.encoding import DOCUMENT
+from lamella.data.options import DataOptions, Task
+from lamella.data.order import permutation
+from lamella.data.packing import pack as pack_rows
+from lamella.data.report import Report, SourceReport
+from lamella.data.shapes import Shaper
+from lamella.data.sources import find_sources
+from lamella.data.store import Store, tokenized
+from lamella.errors import UserError
+
+_SHORTEST, _LONGEST = 256, 2048  # the range of a derived sequence length
+_PERCENTILES = {"min": 0, "25%": 25, "median": 50, "75%": 75, "95%": 95, "99%": 99, "max": 100}
+
+
+class Prepared(NamedTuple):
+    train: TokenRows
+    eval: TokenRows | None
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """Everything but the tokens that decides a data set's rows."""
+
+    seq_len: int
+    need: str
+    pack: bool
+    label_names: list[str]
+    mix: tuple[float, ...] = ()
+    eval_fraction: float = 0.0
+    held_out: bool = False
+
+
+def prepare(
+    data: Any,
+    tokenizer: Any,
+    options: DataOptions | None = None,
+    *,
+    task: Task = "sft",
+    eval_data: Any = None,
+    vocab_size: int | None = None,
+    max_length: int | None = None,
+    label_names: Sequence[str] | None = None,
+    pack: bool = True,
+    predict: bool = False,
+) -> Prepared:
+    """Reads, tokenizes and packs `data`, or maps the result from the cache. Every rank may call it at once.
+
+    `data` and `eval_data` are each a source or a list of sources: paths, globs, Hub ids, `datasets` objects or lists
+    of rows. `vocab_size` and `max_length` are the model's. `label_names` fixes the classes, which are otherwise those
+    of `data`. With `pack=False` each document gets a row of its own. With `predict=True` rows need no targets or
+    labels, and none is dropped, held out or repeated. `options.chat_template` is set on the tokenizer, so that a
+    model exported with it keeps the template it was trained with.
+    """
+    options = options or DataOptions()
+    sources, eval_sources = find_sources(data), find_sources([] if eval_data is None else eval_data)
+    if not sources:
+        raise UserError("There is no data. Name at least one file with --data.")
+    if options.mix and len(options.mix) != len(sources):
+        raise UserError(f"--mix has {len(options.mix)} shares for {len(sources)} data sources. Give one for each.")
+    if eval_sources and options.eval_fraction:
+        raise UserError("Both --eval-data and --eval-fraction are set. Choose one.")
+    if options.chat_template:
+        tokenizer.chat_template = load_template(options.chat_template)
+
+    vocab_size = vocab_size or len(tokenizer)
+    reading = options.model_dump(include={"columns", "skip_bad_rows", "encoding"})
+    key = [_tokenizer_digest(tokenizer), vocab_size, task, predict, reading]
+    shaper = Shaper(task, options.columns, predict)
+    stores, eval_stores = (
+        [tokenized(source, tokenizer, vocab_size, shaper, options, key) for source in group]
+        for group in (sources, eval_sources)
+    )
+    if options.columns and not any(store.summary.mapped_rows for store in stores + eval_stores):
+        raise UserError(f"No row of {_names(stores)} has the columns of --columns {' '.join(options.columns)}.")
+
+    recipe = _Recipe(
+        seq_len=options.seq_len or _derive_seq_len(stores, max_length),
+        need="nothing" if predict else "targets" if task in ("sft", "dpo") else "text",
+        pack=pack,
+        label_names=list(label_names or _label_names(stores)),
+    )
+    pad_id = next(
+        (at for at in (tokenizer.pad_token_id, tokenizer.eos_token_id) if at is not None and at < vocab_size), 0
+    )
+    if predict:
+        return Prepared(_rows(stores, recipe, pad_id), None)
+    recipe = replace(recipe, eval_fraction=options.eval_fraction)
+    train = _rows(stores, replace(recipe, mix=options.mix), pad_id)
+    if options.eval_fraction:
+        return Prepared(train, _rows(stores, replace(recipe, held_out=True), pad_id))
+    return Prepared(train, _rows(eval_stores, recipe, pad_id) if eval_stores else None)
+
+
+def _tokenizer_digest(tokenizer: Any) -> str:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        raise UserError(f"{type(tokenizer).__name__} cannot map tokens to characters. Use one with a tokenizer.json.")
+    # A tokenizer.json can ask for both. transformers, too, resets them on every call.
+    backend.no_truncation()
+    backend.no_padding()
+    settings = backend.encode_special_tokens, str(tokenizer.special_tokens_map), tokenizer.chat_template
+    return digest([backend.to_str(), settings])
+
+
+def _names(stores: list[Store]) -> str:
+    return ", ".join(store.summary.name for store in stores)
+
+
+def _derive_seq_len(stores: list[Store], max_length: int | None) -> int:
+    longest = max(int(selection.example_lengths(store.documents).max(initial=1)) for store in stores)
+    return min(max(1 << (longest - 1).bit_length(), _SHORTEST), _LONGEST, max_length or _LONGEST)
+
+
+def _label_names(stores: list[Store]) -> list[str]:
+    names = sorted({name for store in stores for name in store.summary.labels})
+    return sorted(names, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names) else names
+
+
+def _class_ids(store: Store, names: list[str]) -> np.ndarray:
+    """The class of each of the store's labels. Where the classes have names, a label may also be a class's index."""
+    numbered = any(name.isdigit() for name in names)
+    ids = {} if numbered else {str(index): index for index in range(len(names))}
+    ids |= {name: index for index, name in enumerate(names)}
+    if unknown := [label for label in store.summary.labels if label not in ids]:
+        raise UserError(
+            f"{store.summary.name} has the label {unknown[0]!r}, which is not among the classes "
+            f"({', '.join(names[:20])}). Mend or remove its rows."
+        )
+    return np.array([ids[label] for label in store.summary.labels])
+
+
+def _rows(stores: list[Store], recipe: _Recipe, pad_id: int) -> TokenRows:
+    key = [[store.folder.name for store in stores], asdict(recipe)]
+    folder, summary = cached(key, lambda folder: _arrange(folder, stores, recipe).model_dump())
+    pieces, row_starts = mapped(folder / "pieces", selection.PIECE), mapped(folder / "rows", "<i8")
+    return TokenRows(
+        seq_len=recipe.seq_len,
+        packed=recipe.pack and len(pieces) >= len(row_starts),
+        lengths=None if recipe.pack else np.maximum.reduceat(pieces["length"], row_starts[:-1]),
+        report=Report(**summary),
+        fingerprint={
+            "tokens": [store.summary.digest for store in stores],
+            "rows": len(row_starts) - 1,
+            "seq_len": recipe.seq_len,
+            "pack": recipe.pack,
+            "mix": list(recipe.mix),
+            "eval_fraction": recipe.eval_fraction,
+            "labels": [_class_ids(store, recipe.label_names).tolist() for store in stores],
+        },
+        label_names=recipe.label_names,
+        special_targets=sorted({token for store in stores for token in store.summary.special_targets}),
+        pad_id=pad_id,
+        _tokens=[store.tokens for store in stores],
+        _documents=mapped(folder / "documents", DOCUMENT),
+        _pieces=pieces,
+        _row_starts=row_starts,
+        _input_rows=sum(store.summary.rows for store in stores),
+    )
+
+
+def _select(store: Store, recipe: _Recipe) -> tuple[np.ndarray, SourceReport]:
+    summary = store.summary
+    report = SourceReport(name=summary.name, shapes=summary.shapes, rows=summary.rows)
+    if summary.bad_rows:
+        report.dropped["malformed"] = summary.bad_rows
+    documents, cut = selection.fit(store.documents, store.tokens, recipe.seq_len, recipe.need, report.dropped)
+    if not len(documents):
+        raise UserError(_nothing_left(store, report, recipe.seq_len))
+
+    held = selection.hold_out(documents, recipe.eval_fraction)
+    starts, chosen = documents["part"] == 0, held == recipe.held_out
+    report.kept, report.held_out = int((starts & chosen).sum()), int((starts & ~chosen).sum())
+    report.truncated = len(np.unique(documents["example"][cut & chosen]))
+    report.split = int((documents["length"][chosen] > recipe.seq_len).sum())
+    if recipe.held_out:
+        report.rows, report.held_out, report.dropped = report.kept, 0, {}
+    documents = documents[chosen]
+    if summary.labels:
+        documents["label"] = _class_ids(store, recipe.label_names)[documents["label"]]
+    return documents, report
+
+
+def _nothing_left(store: Store, report: SourceReport, seq_len: int) -> str:
+    if not report.rows:
+        return f"{report.name} has no rows."
+    reasons = "; ".join(f"{reason}: {count:,}" for reason, count in report.dropped.items())
+    remedy = "A conversation needs an assistant's reply, and a text must not be empty."
+    if report.dropped.keys() & {selection.CUT_OFF, selection.TOO_LONG}:
+        remedy = f"Raise --seq-len, which is {seq_len}."
+    elif "malformed" in report.dropped:
+        remedy = store.summary.warnings[0]
+    return f"{report.name}: no row has anything to learn ({reasons}). {remedy}"
+
+
+def _arrange(folder: Path, stores: list[Store], recipe: _Recipe) -> Report:
+    selected, reports = zip(*(_select(store, recipe) for store in stores), strict=True)
+    first_example, lengths = 0, []
+    for source, (own, store) in enumerate(zip(selected, stores, strict=True)):
+        lengths.append(selection.example_lengths(store.documents[np.isin(store.documents["example"], own["example"])]))
+        own["source"] = source
+        own["example"] += first_example
+        first_example += store.summary.rows
+    documents = np.concatenate(selected)
+    if not len(documents):
+        raise UserError(f"{_names(stores)} has too few rows to hold any out. Leave --eval-fraction out.")
+    times = selection.repeats([int(own["length"].sum()) for own in selected], recipe.mix)
+    pieces = selection.cut(documents, times, recipe.seq_len)
+
+    # The documents of one example move as one item.
+    opens_item = documents["part"][pieces["document"]] == 0
+    sizes = np.add.reduceat(pieces["length"], np.flatnonzero(opens_item))
+    item_rows = np.arange(len(sizes))
+    if recipe.pack:
+        order = item_rows.copy() if recipe.need == "nothing" else permutation(len(sizes), 2)
+        item_rows[order] = pack_rows(sizes[order], recipe.seq_len)
+    piece_rows = item_rows[np.cumsum(opens_item) - 1]
+    pieces = pieces[np.argsort(piece_rows, kind="stable")]
+    row_starts = np.append(0, np.cumsum(np.bincount(piece_rows)))
+    for name, values in {"documents": documents, "pieces": pieces, "rows": row_starts.astype("<i8")}.items():
+        (folder / name).write_bytes(values.view(np.uint8).data)
+
+    tokens = np.bincount(documents["source"][pieces["document"]], pieces["length"], len(stores))
+    for report, repeat, count in zip(reports, times, tokens, strict=True):
+        report.repeats, report.tokens = repeat, int(count)
+    slots = (len(row_starts) - 1) * recipe.seq_len if recipe.pack else bucket(pieces["length"], recipe.seq_len).sum()
+    percentiles = np.percentile(np.concatenate(lengths), list(_PERCENTILES.values()), method="nearest")
+    return Report(
+        sources=list(reports),
+        seq_len=recipe.seq_len,
+        lengths=dict(zip(_PERCENTILES, percentiles.tolist(), strict=True)),
+        packed_rows=len(row_starts) - 1,
+        tokens=int(tokens.sum()),
+        targets=int(documents["targets"][pieces["document"][pieces["offset"] == 0]].sum()),
+        efficiency=tokens.sum() / slots,
+        warnings=[] if recipe.held_out else [warning for store in stores for warning in store.summary.warnings],
+    )
