@@ -168,7 +168,7 @@ class AUROC(_Histogram):
     asinh(log-odds), so they tell confident predictions apart, which bins of probability would not.
     """
 
-    def __init__(self, classes: int = 2, bins: int = 4096) -> None:
+    def __init__(self, classes: int = 2, bins: int = 16384) -> None:
         if bins < 2:
             raise UserError(f"AUROC needs at least 2 bins, not {bins}.")
         self.bins = bins

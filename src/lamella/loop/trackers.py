@@ -218,7 +218,7 @@ class Aim:
             id_file.read_text() if id_file.exists() else None,
             repo=os.environ.get("AIM_REPO"),
             experiment=_PROJECT,
-            force_resume=True,  # A killed run leaves its lock behind.
+            force_resume=id_file.exists(),  # A killed run leaves its lock behind.
             system_tracking_interval=None,
             capture_terminal_logs=False,
         )
