@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, get_args
 
+import torch
 from torch import Tensor
 
 from lamella.errors import UserError
@@ -31,10 +32,16 @@ def use_backend(backend: Backend) -> Iterator[None]:
         _backend = previous
 
 
+def current_backend() -> Backend:
+    return _backend
+
+
 def wants_triton(tensor: Tensor) -> bool:
     """Whether a kernel over `tensor` runs in Triton. A demand for Triton that cannot be met is an error."""
     if _backend != "triton":
-        return _backend == "auto" and _HAS_TRITON and tensor.is_cuda
+        return _backend == "auto" and _HAS_TRITON and tensor.is_cuda and tensor.dtype != torch.float64
+    if tensor.dtype == torch.float64:
+        raise UserError("Triton kernels compute in float32, but the tensor is float64; use 'auto' or 'reference'.")
     if not _HAS_TRITON:
         raise UserError("Triton kernels were asked for, but Triton is not installed: pip install triton")
     if not (tensor.is_cuda or tensor.is_meta or _INTERPRETED):

@@ -1,18 +1,123 @@
 """Causal attention over packed documents."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lamella.errors import UserError
+from lamella.kernels.backend import current_backend, wants_triton
+from lamella.kernels.operators import autocast, operator, refuse_second_derivative
+
+MAX_HEAD_DIM = 256
+
 
 def attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, window: int | None = None) -> Tensor:
-    length = q.shape[1]
-    mask = None
-    if positions is not None or (window is not None and window < length):
-        index = torch.arange(length, device=q.device)
-        first = torch.zeros_like(index)[None] if positions is None else (index * (positions == 0)).cummax(1).values
-        if window is not None:
-            first = torch.maximum(first, index - window + 1)
-        mask = ((index >= first[..., None]) & (index <= index[:, None])).unsqueeze(1)
+    """Causal attention of q `[rows, length, heads, head_dim]` over k and v `[rows, length, kv_heads, head_dim]`.
+
+    A document starts wherever `positions` `[rows, length]` is 0, and no token sees another document; without them each
+    row is one. A token sees at most the last `window` tokens, itself included.
+    """
+    q, k, v = autocast(q), autocast(k), autocast(v)
+    _check(q, k, v, positions, window)
+    if window is not None and window >= q.shape[1]:
+        window = None
+    dense = positions is None and window is None
+    if dense and _suits_cudnn(q):
+        # Called by name, because scaled_dot_product_attention picks by global flags and may settle on a slower kernel.
+        q, k, v = (x.contiguous().transpose(1, 2) for x in (q, k, v))
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True)[0].transpose(1, 2)
+    if wants_triton(q) and q.shape[3] <= MAX_HEAD_DIM and q.numel() > 0:
+        positions = None if positions is None else positions.expand(q.shape[:2]).contiguous()
+        return Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), positions, window)
+    mask = None if dense else _visible(q, positions, window)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=dense, enable_gqa=True).transpose(1, 2)
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None) -> None:
+    alike = q.ndim == k.ndim == 4 and k.shape == v.shape and q.shape[:2] == k.shape[:2] and q.shape[3] == k.shape[3]
+    if not alike or q.shape[2] % k.shape[2]:
+        raise UserError(
+            "attention needs q as [rows, length, heads, head_dim] and k and v as [rows, length, kv_heads, head_dim], "
+            f"where kv_heads divides heads, not {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}."
+        )
+    if not q.dtype == k.dtype == v.dtype:
+        raise UserError(f"attention needs q, k and v in one dtype, not {q.dtype}, {k.dtype} and {v.dtype}.")
+    if positions is not None and positions.shape != q.shape[:2] and positions.shape != (1, q.shape[1]):
+        raise UserError(f"attention needs positions of shape {tuple(q.shape[:2])}, not {tuple(positions.shape)}.")
+    if window is not None and window < 1:
+        raise UserError(
+            f"An attention window holds at least the token itself, so {window} is too small; None is no window."
+        )
+
+
+def _suits_cudnn(q: Tensor) -> bool:
+    return (
+        q.is_cuda
+        and current_backend() == "auto"
+        and q.dtype in (torch.bfloat16, torch.float16)
+        and q.shape[3] in (64, 128)
+        and q.shape[1] >= 128
+        and q.shape[0] > 0
+        and not torch.are_deterministic_algorithms_enabled()
+        and torch.version.hip is None
+        and torch.cuda.get_device_capability(q.device)[0] in (9, 10)
+    )
+
+
+def _visible(q: Tensor, positions: Tensor | None, window: int | None) -> Tensor:
+    """`[rows or 1, 1, queries, keys]`"""
+    index = torch.arange(q.shape[1], device=q.device)
+    distance = index[:, None] - index
+    visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+    if positions is None:
+        return visible[None, None]
+    document = (positions == 0).cumsum(1)
+    return visible & (document[:, None, :, None] == document[:, None, None, :])
+
+
+class Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None) -> Tensor:
+        out, lse, bounds = _attention(q, k, v, positions, window)
+        ctx.save_for_backward(q, k, v, out, lse, bounds)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("attention")
+        return *_attention_backward(grad.contiguous(), *ctx.saved_tensors), None, None
+
+
+def _new_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    rows, length, heads, _head_dim = q.shape
+    lse = q.new_empty((rows, heads, length), dtype=torch.float32)
+    return q.new_empty(q.shape), lse, q.new_empty((rows, 2, length), dtype=torch.int32)
+
+
+def _new_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+@operator(_new_outputs)
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    from lamella.kernels import attention_triton
+
+    outputs = _new_outputs(q)
+    attention_triton.forward(q, k, v, positions, window or q.shape[1], *outputs)
+    return outputs
+
+
+@operator(_new_gradients)
+def _attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, bounds: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    from lamella.kernels import attention_triton
+
+    gradients = _new_gradients(grad, q, k, v)
+    attention_triton.backward(grad, q, k, v, out, lse, bounds, *gradients)
+    return gradients

@@ -1,0 +1,57 @@
+"""What the kernels share as PyTorch operators."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lamella.errors import UserError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_LIBRARY = torch.library.Library("lamella", "FRAGMENT")
+
+
+def operator(fake: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Make the function `_name` the operator `lamella::name`, which torch.compile calls without looking inside.
+
+    `fake` takes the same arguments and only allocates the results. Unlike `torch.library.custom_op`, this puts no
+    Python autograd layer before each call: the callers are autograd Functions already.
+    """
+
+    def define(function: Any) -> Any:
+        def on_device(first: Tensor, *rest: Any) -> Any:
+            # Triton launches on the current device, wherever the tensors are.
+            with torch.cuda.device_of(first):
+                return function(first, *rest)
+
+        name = function.__name__.removeprefix("_")
+        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()))
+        _LIBRARY.impl(name, on_device, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"lamella::{name}", fake, lib=_LIBRARY)
+        return getattr(torch.ops.lamella, name).default
+
+    return define
+
+
+def refuse_second_derivative(name: str) -> None:
+    """Call first in a backward pass that autograd cannot see into.
+
+    `once_differentiable` is not enough: it lets a gradient penalty count as a constant.
+    """
+    if torch.is_grad_enabled():
+        raise UserError(f"{name} has no second derivative; use plain PyTorch where you need create_graph=True.")
+
+
+def autocast(x: Tensor) -> Tensor:
+    """`x` as a matrix product would take it under `torch.autocast`."""
+    device = x.device.type
+    if device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device):
+        return x.to(torch.get_autocast_dtype(device))
+    return x
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in fp32 at least: the references, like the kernels, round once, at the end."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,0 +1,136 @@
+# mypy: allow-untyped-defs
+"""Triton kernels that split a fused QKV product, with QK norm and rotary embedding.
+
+The fused tensor is a list of slots, each one head of one token. A program takes consecutive slots, whichever of q, k
+and v they belong to, as two tiles `[SLOTS, head_dim / 2]`: the halves that the rotation mixes.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Elements in half a tile, and warps.
+TILE, WARPS = 1024, 4
+# With QK norm, a program of the backward pass takes this many tiles, so that there are few partial sums to add up.
+NORM_TILES = 8
+
+
+@triton.jit
+def _locate(tile, slots, q, k, v, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, SLOTS: tl.constexpr):
+    """Offsets in the fused tensor and the angles, pointers into q, k or v, and which of them: below 0, 0 or 1."""
+    slot = tile.to(tl.int64) * SLOTS + tl.arange(0, SLOTS)[:, None]
+    column = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    kv_head = slot // (GROUP + 2)
+    member = (slot - kv_head * (GROUP + 2)).to(tl.int32)
+    kind = member - GROUP
+    head = tl.where(kind < 0, kv_head * GROUP + member, kv_head)
+    split = tl.where(kind < 0, q, tl.where(kind == 0, k, v)) + head * (2 * HALF)
+    inside = (slot < slots) & (column < HALF)
+    return slot * (2 * HALF) + column, kv_head // KV_HEADS * HALF + column, split + column, kind, inside
+
+
+@triton.jit
+def _load_halves(pointers, inside, HALF: tl.constexpr):
+    return tl.load(pointers, inside, 0.0).to(tl.float32), tl.load(pointers + HALF, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _norm_weights(q_weight, k_weight, kind, HALF: tl.constexpr):
+    column = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    q_low, q_high = _load_halves(q_weight + column, column < HALF, HALF)
+    k_low, k_high = _load_halves(k_weight + column, column < HALF, HALF)
+    return tl.where(kind < 0, q_low, k_low), tl.where(kind < 0, q_high, k_high)
+
+
+@triton.jit
+def _inverse_rms(low, high, eps, HALF: tl.constexpr):
+    return tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def rope_forward(
+    qkv, cos, sin, q_weight, k_weight, q, k, v, eps, slots: tl.int64,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, SLOTS: tl.constexpr,
+):  # fmt: skip
+    fused, angle, split, kind, inside = _locate(tl.program_id(0), slots, q, k, v, KV_HEADS, GROUP, HALF, SLOTS)
+    x_low, x_high = _load_halves(qkv + fused, inside, HALF)
+    c, s = tl.load(cos + angle, inside), tl.load(sin + angle, inside)
+    low, high = x_low, x_high
+    if q_weight is not None:
+        w_low, w_high = _norm_weights(q_weight, k_weight, kind, HALF)
+        scale = _inverse_rms(low, high, eps, HALF)
+        low, high = low * scale * w_low, high * scale * w_high
+    tl.store(split, tl.where(kind == 1, x_low, low * c - high * s), inside)
+    tl.store(split + HALF, tl.where(kind == 1, x_high, high * c + low * s), inside)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def rope_backward(
+    dq, dk, dv, cos, sin, qkv, q_weight, k_weight, grad_qkv, weight_sums, eps, slots: tl.int64,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, SLOTS: tl.constexpr, TILES: tl.constexpr,
+):  # fmt: skip
+    q_low = tl.zeros((SLOTS, triton.next_power_of_2(HALF)), tl.float32)
+    q_high, k_low, k_high = q_low, q_low, q_low
+    for step in range(TILES):
+        tile = tl.program_id(0) * TILES + step
+        fused, angle, split, kind, inside = _locate(tile, slots, dq, dk, dv, KV_HEADS, GROUP, HALF, SLOTS)
+        g_low, g_high = _load_halves(split, inside, HALF)
+        c, s = tl.load(cos + angle, inside, 0.0), tl.load(sin + angle, inside, 0.0)
+        low, high = g_low * c + g_high * s, g_high * c - g_low * s
+        if q_weight is not None:
+            x_low, x_high = _load_halves(qkv + fused, inside & (kind < 1), HALF)
+            scale = tl.where(inside, _inverse_rms(x_low, x_high, eps, HALF), 0.0)
+            x_low, x_high = x_low * scale, x_high * scale
+            q_low += tl.where(kind < 0, low * x_low, 0.0)
+            q_high += tl.where(kind < 0, high * x_high, 0.0)
+            k_low += tl.where(kind == 0, low * x_low, 0.0)
+            k_high += tl.where(kind == 0, high * x_high, 0.0)
+            w_low, w_high = _norm_weights(q_weight, k_weight, kind, HALF)
+            low, high = low * w_low, high * w_high
+            along = tl.sum(low * x_low + high * x_high, 1, keep_dims=True) / (2 * HALF)
+            low, high = (low - along * x_low) * scale, (high - along * x_high) * scale
+        tl.store(grad_qkv + fused, tl.where(kind == 1, g_low, low), inside)
+        tl.store(grad_qkv + fused + HALF, tl.where(kind == 1, g_high, high), inside)
+    if q_weight is not None:
+        column = tl.arange(0, triton.next_power_of_2(HALF))
+        sums = weight_sums + tl.program_id(0).to(tl.int64) * (4 * HALF) + column
+        for part in tl.static_range(4):
+            tl.store(sums + part * HALF, tl.sum((q_low, q_high, k_low, k_high)[part], 0), column < HALF)
+
+
+def _layout(qkv: Tensor) -> dict[str, int]:
+    *_, kv_heads, members, head_dim = qkv.shape
+    return {
+        "slots": qkv.numel() // head_dim,
+        "KV_HEADS": kv_heads,
+        "GROUP": members - 2,
+        "HALF": head_dim // 2,
+        "SLOTS": max(1, TILE // triton.next_power_of_2(head_dim // 2)),
+        "num_warps": WARPS,
+    }
+
+
+def forward(
+    qkv: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, eps: float, *split: Tensor
+) -> None:
+    layout = _layout(qkv)
+    rope_forward[(triton.cdiv(layout["slots"], layout["SLOTS"]),)](
+        qkv, cos, sin, q_weight, k_weight, *split, eps, **layout
+    )
+
+
+def backward(
+    grads: tuple[Tensor, ...], cos: Tensor, sin: Tensor, norm: list[Tensor], eps: float, out: Tensor
+) -> list[Tensor]:
+    """Fill `out` with the fused gradient. `norm` is empty, or qkv and the two weights, whose gradients are returned."""
+    layout = _layout(out)
+    tiles = NORM_TILES if norm else 1
+    programs = triton.cdiv(layout["slots"], layout["SLOTS"] * tiles)
+    sums = out.new_empty((programs, 2, out.shape[-1]), dtype=torch.float32) if norm else None
+    rope_backward[(programs,)](*grads, cos, sin, *(norm or [None] * 3), out, sums, eps, TILES=tiles, **layout)
+    return (
+        []
+        if sums is None
+        else [total.to(weight.dtype, copy=True) for total, weight in zip(sums.sum(0), norm[1:], strict=True)]
+    )

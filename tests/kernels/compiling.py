@@ -1,0 +1,90 @@
+"""Compile Triton kernels for a GPU that is not there, exactly as the library would launch them."""
+
+import multiprocessing
+import os
+import re
+import subprocess
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+
+
+class Compiled(NamedTuple):
+    name: str
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    assembly: str
+    """PTX, or AMDGCN."""
+
+
+def compile_launches(function, *args, targets=("sm_90", "gfx942")):
+    """Call the module-level `function(*args)`, with CPU tensors, once a target; its kernels compile but do not run.
+
+    Returns each target's distinct kernels. It takes a fresh process, since Triton's interpreter is chosen on import.
+    """
+    with (
+        mock.patch.dict(os.environ, TRITON_INTERPRET="0"),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        return pool.submit(_compile, function, args, targets).result()
+
+
+def _compile(function, args, targets):
+    results = {}
+    for target in targets:
+        with compiling_for(target) as kernels:
+            function(*args)
+        results[target] = [describe(kernel) for kernel in kernels.values()]
+    return results
+
+
+@contextmanager
+def compiling_for(target):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from lamella.kernels import attention_triton, backend
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget(*TARGETS[target]),
+        get_current_device=lambda: target,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    kernels, launch = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = launch(self, *args, warmup=True, **kwargs)
+        kernels[id(kernel)] = kernel
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(backend, "_INTERPRETED", True),
+        mock.patch.object(attention_triton, "is_hopper", lambda device: target == "sm_90"),
+        # What kernels that never ran leave in their outputs would fail these checks.
+        mock.patch("lamella.kernels.loss_chunks._require"),
+        backend.use_backend("triton"),
+    ):
+        yield kernels
+
+
+def describe(kernel):
+    import triton
+
+    if "cubin" in kernel.asm:
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        assembly, patterns = kernel.asm["ptx"], (r"REG:(\d+)", r"STACK:(\d+)")
+    else:
+        usage = assembly = kernel.asm["amdgcn"]
+        patterns = (r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)")
+    registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
+    return Compiled(kernel.name, registers, spilled, kernel.metadata.shared, assembly)

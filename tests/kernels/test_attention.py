@@ -1,0 +1,161 @@
+import random
+
+import pytest
+import torch
+
+from lamella.errors import UserError
+from lamella.kernels import attention, attention_triton, use_backend
+from tests.kernels.compare import (
+    TOLERANCE,
+    TRITON_DEVICE,
+    assert_matches,
+    everywhere,
+    other_gpu_dtypes,
+    relative_error,
+    results,
+)
+
+
+def one_document(q, k, v, window):
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
+    visible = torch.ones_like(scores[0], dtype=torch.bool).tril().triu(1 - (window or len(q)))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
+
+
+def formula(q, k, v, documents, window):
+    """Each document on its own."""
+    rows = [zip(*(x[row].split(lengths) for x in (q, k, v)), strict=True) for row, lengths in enumerate(documents)]
+    return torch.stack([torch.cat([one_document(*qkv, window) for qkv in row]) for row in rows])
+
+
+def positions_of(documents, device):
+    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in documents]).to(device)
+
+
+def random_qkv(rows, length, heads, kv_heads, head_dim, device, dtype):
+    return [torch.randn(rows, length, n, head_dim, device=device, dtype=dtype) for n in (heads, kv_heads, kv_heads)]
+
+
+def check(documents, window, heads, backend, device, dtype):
+    positions = positions_of(documents, device) if any(len(row) > 1 for row in documents) else None
+    assert_matches(
+        lambda *qkv: attention(*qkv, positions, window),
+        lambda *qkv: formula(*qkv, documents, window),
+        random_qkv(len(documents), sum(documents[0]), *heads, device, dtype),
+        backend,
+    )
+
+
+CASES = {
+    "dense": ([[150]], None, (2, 1, 64)),
+    "packed": ([[3, 1, 140, 17], [64, 64, 33]], None, (2, 1, 64)),
+    "window": ([[200]], 70, (1, 1, 16)),
+    "packed-window": ([[90, 41]], 33, (6, 2, 24)),
+    "odd-head": ([[2, 3]], None, (2, 2, 20)),
+    "wide-head": ([[20, 21]], None, (1, 1, 256)),
+}
+
+
+@everywhere
+@pytest.mark.parametrize("case", CASES)
+def test_attention(backend, device, dtype, case):
+    check(*CASES[case], backend, device, dtype)
+
+
+@pytest.mark.parametrize("case", ["packed", "packed-window"])
+def test_hopper_tiles_and_descriptors(case, monkeypatch):
+    monkeypatch.setattr(attention_triton, "is_hopper", lambda device: True)
+    monkeypatch.setattr(attention_triton, "SECTION_BYTES", 40_000)
+    check(*CASES[case], "triton", TRITON_DEVICE, torch.float16)
+
+
+def test_bounds_carry_across_blocks_and_only_zeros_restart():
+    positions = torch.randint(0, 30, (3, 101), device=TRITON_DEVICE)
+    bounds = positions.new_empty(3, 2, 101, dtype=torch.int32)
+    attention_triton.attention_bounds[(3, 2)](positions, bounds, 101, 25, BLOCK=16)
+    document = (positions == 0).cumsum(1)
+    visible = (document[:, :, None] == document[:, None, :]).tril().triu(-24)
+    index = torch.arange(101, device=TRITON_DEVICE)
+    assert torch.equal(bounds[:, 0], index + 1 - visible.sum(2))
+    assert torch.equal(bounds[:, 1], index + visible.sum(1))
+
+
+@everywhere
+def test_a_document_does_not_reach_its_neighbours(backend, device, dtype):
+    qkv = random_qkv(1, 60, 2, 1, 64, device, dtype)
+    positions = positions_of([[20, 25, 15]], device)
+    with use_backend(backend):
+        before = attention(*qkv, positions)
+        for x in qkv:
+            x[:, 20:45] *= -9
+        changed = (attention(*qkv, positions) != before).flatten(2).any(2)
+    assert changed[0].tolist() == [False] * 20 + [True] * 25 + [False] * 15
+
+
+@everywhere
+def test_a_single_token_is_its_own_value(backend, device, dtype):
+    q, k, v = random_qkv(2, 1, 2, 1, 64, device, dtype)
+    with use_backend(backend):
+        torch.testing.assert_close(attention(q, k, v), v.expand_as(q))
+
+
+def test_bad_arguments_are_refused():
+    q, k, v = random_qkv(2, 5, 4, 2, 8, "cpu", torch.float32)
+    with pytest.raises(UserError, match="divides"):
+        attention(q[:, :, :3], k, v)
+    with pytest.raises(UserError, match="one dtype"):
+        attention(q, k, v.half())
+    with pytest.raises(UserError, match="positions"):
+        attention(q, k, v, torch.arange(5))
+    with pytest.raises(UserError, match="window"):
+        attention(q, k, v, window=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [(9, 3, 64), (8, 2, 128)])
+def test_random_packings_on_a_gpu(heads):
+    generator = random.Random(0)
+    for _ in range(8):
+        length = generator.randrange(100, 3000)
+        cuts = [[0, *sorted(generator.sample(range(1, length), generator.randrange(6))), length] for _ in range(2)]
+        documents = [torch.tensor(row).diff().tolist() for row in cuts]
+        check(documents, generator.choice([None, 50, 700]), heads, "triton", "cuda", torch.bfloat16)
+
+
+@pytest.mark.gpu
+@other_gpu_dtypes
+def test_other_dtypes_on_a_gpu(dtype):
+    check(*CASES["packed"], "auto", "cuda", dtype)
+
+
+@pytest.mark.gpu
+def test_the_gradient_is_deterministic():
+    qkv = random_qkv(4, 2048, 9, 3, 64, "cuda", torch.bfloat16)
+    positions = positions_of([[700, 1348]], "cuda")
+    first, grads = results(lambda *qkv: attention(*qkv, positions), qkv)
+    for _ in range(5):
+        again, _ = results(lambda *qkv: attention(*qkv, positions), qkv, grads)
+        assert all(map(torch.equal, first, again))
+
+
+@pytest.mark.gpu
+def test_dense_attention_is_cudnn_when_compiled_too():
+    documents = [[512]] * 2
+    qkv = random_qkv(2, 512, 8, 2, 128, "cuda", torch.bfloat16)
+    for function in (attention, torch.compile(attention, fullgraph=True, backend="aot_eager")):
+        assert_matches(function, lambda *qkv: formula(*qkv, documents, None), qkv)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            results(function, qkv)
+        assert "aten::_scaled_dot_product_cudnn_attention_backward" in {event.name for event in profile.events()}
+
+
+@pytest.mark.gpu
+def test_past_two_to_the_31_elements():
+    qkv = random_qkv(2, 2**20 + 256, 8, 2, 128, "cuda", torch.bfloat16)
+    positions = torch.arange(2**20 + 256, device="cuda")[None] % 256
+    actual, grads = results(lambda *qkv: attention(*qkv, positions), qkv)
+    assert actual[0].numel() > 2**31
+    tail = (slice(-1, None), slice(-256, None))
+    expected, _ = results(lambda *qkv: formula(*qkv, [[256]], None), [x[tail].double() for x in qkv], [grads[0][tail]])
+    assert all(relative_error(a[tail], b) < TOLERANCE[torch.bfloat16] for a, b in zip(actual, expected, strict=True))
