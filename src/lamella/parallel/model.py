@@ -1,15 +1,30 @@
 """A model spread over a mesh."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from lamella.errors import UserError
+from lamella.kernels.norm import sum_of_squares
+from lamella.parallel.fsdp import FullySharded
 from lamella.parallel.mesh import Mesh
-from lamella.parallel.plan import Microbatch, Plan
+from lamella.parallel.parameters import allocate, hold_parameters, local, own_shard, replace_parameters
+from lamella.parallel.placement import place_parameters
+from lamella.parallel.plan import STYLED_AXES, Microbatch, Plan
+from lamella.parallel.replicas import GradientSums
 
 
 class ParallelModel:
+    """This rank's part of a model, whose gradients are those of one process that ran every rank's microbatches.
+
+    It takes over `model`, which may be on the meta device: then only this rank's part is allocated, and is left for
+    the caller to fill. `prepare` is called on each stage before FSDP wraps it. With `accumulate`, parameters narrower
+    than fp32 sum the gradients of their microbatches in fp32. All ranks must make the same calls.
+    """
+
     def __init__(
         self,
         model: nn.Module,
@@ -21,40 +36,116 @@ class ParallelModel:
         accumulate: bool = False,
     ) -> None:
         plan.check(model, mesh.layout, schedule)
-        if mesh.layout.world_size > 1:
-            raise NotImplementedError
         self.mesh = mesh
-        self.stages = [model]
-        self.reports = True
+        self._plan = plan
+        self.block_names = list(plan.named_blocks(model))
+        """The blocks of the whole model, in order."""
+        _start_alike(model, mesh)
+
+        chain = [(0, model)]
+        self.stages = [stage for rank, stage in chain if rank == mesh.index("pp")]
+        placements = place_parameters(model, plan, mesh, chain)
+        apply_styles(model, self.stages, plan, mesh)
+        replace_parameters(self.stages, lambda name, parameter: own_shard(parameter, placements[name], mesh))
         if prepare is not None:
-            prepare(model)
-        made: dict[Tensor, Tensor] = {}
-        for module in model.modules():
-            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-                if parameter.is_meta:
-                    fresh = nn.Parameter(torch.empty_like(parameter, device=mesh.device), parameter.requires_grad)
-                    setattr(module, name, made.setdefault(parameter, fresh))
-        model._apply(lambda t: torch.empty_like(t, device=mesh.device) if t.is_meta else t.to(mesh.device))
-        if accumulate:
-            for parameter in model.parameters():
-                if parameter.requires_grad:
-                    parameter.grad_dtype = torch.promote_types(parameter.dtype, torch.float32)
+            for stage in self.stages:
+                prepare(stage)
+        self._fsdp = FullySharded(self.stages, placements, mesh) if mesh.size("fsdp") > 1 else None
+        allocate(self.stages, mesh.device)
+
+        self._held = hold_parameters(self.stages, placements, mesh)
+        for parameter in self._held:
+            parameter.widen_gradient(accumulate or mesh.size("pp") > 1)
+        self._counted: dict[str | None, list[nn.Parameter]] = {name: [] for name in [*self.block_names, None]}
+        for parameter in self._held:
+            if parameter.placement.is_first_copy(mesh):
+                self._counted[parameter.placement.block].append(parameter.outward)
+        self._sums = GradientSums(self._held, placements, mesh) if mesh.layout.world_size > 1 else None
+        self.reports = mesh.index("tp") == mesh.index("cp") == 0
+        """True on exactly one of the ranks of each data-parallel replica that see its outputs."""
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return self.stages[0].named_parameters()
+        """This rank's parameters, a tied one under its first name. If any are sharded, all are DTensors."""
+        return ((parameter.placement.name, parameter.outward) for parameter in self._held)
 
     def microbatch_count(self, at_least: int) -> int:
+        """The smallest number of microbatches from `at_least` that the schedule can run."""
         return at_least
 
     def run(self, microbatches: Sequence[Microbatch], train: bool) -> None:
+        """Run the microbatches. With `train`, replace each gradient by its sum over them and over all replicas."""
+        if self._plan.pad is not None and (multiple := self.mesh.size("tp", "cp")) > 1:
+            microbatches = [self._plan.pad(microbatch, multiple) for microbatch in microbatches]
         if train:
-            self.stages[0].zero_grad()
-        with torch.set_grad_enabled(train):
-            for args, kwargs, finish in microbatches:
-                loss = finish(self.stages[0](*args, **kwargs))
-                if train:
-                    loss.backward()
+            self._begin_step(len(microbatches))
+        for parameter in self._held:
+            parameter.face_inward()
+        try:
+            with torch.set_grad_enabled(train):
+                for args, kwargs, finish in microbatches:
+                    loss = finish(self.stages[0](*args, **kwargs))
+                    if train:
+                        loss.backward()
+        finally:
+            if self._fsdp is not None:
+                self._fsdp.reshard()
+            for parameter in self._held:
+                parameter.face_outward()
+        if train and self._sums is not None:
+            self._sums.finish(() if self._fsdp is None else self._fsdp.used)
+
+    def _begin_step(self, microbatches: int) -> None:
+        for parameter in self._held:
+            parameter.clear_gradient()
+        if self._fsdp is not None:
+            self._fsdp.used.clear()
+        if self._sums is not None:
+            for parameter in self._held:
+                if parameter.outward.requires_grad != parameter.placement.trainable:
+                    raise UserError(
+                        f"requires_grad of {parameter.placement.name} changed after the model was spread over the "
+                        "ranks. Freeze and unfreeze parameters before that, when the model is built."
+                    )
+            self._sums.begin(microbatches)
 
     def grad_norm(self) -> Tensor:
-        squares = [p.grad.float().square().sum() for _, p in self.named_parameters() if p.grad is not None]
-        return sum(squares, torch.zeros((), device=self.mesh.device)).sqrt()
+        """The norm of the whole model's gradient, as an fp32 scalar on the device, the same on every rank."""
+        return self.grad_norms().norm()
+
+    def grad_norms(self) -> Tensor:
+        """Likewise the norm of each block of `block_names`, and last that of all other parameters."""
+        squares = []
+        for parameters in self._counted.values():
+            gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+            squares.append(sum_of_squares(gradients) if gradients else torch.zeros((), device=self.mesh.device))
+        return self.mesh.sum(torch.stack(squares)).sqrt()
+
+
+def apply_styles(model: nn.Module, stages: Sequence[nn.Module], plan: Plan, mesh: Mesh) -> None:
+    """Put the plan's communication around the forward of the modules that `stages` hold."""
+    held = {module for stage in stages for module in stage.modules()}
+    for axis in STYLED_AXES:
+        if (group := mesh.group(axis)) is None:
+            continue
+        done = set()
+        for name, module, style in plan.styled_modules(model, axis):
+            if style.wrap is None:
+                continue
+            if not name:
+                for stage in stages:
+                    # Tasks read the model's arguments from its signature.
+                    stage.forward = functools.wraps(stage.forward)(style.wrap(stage, group))
+            elif module in held and (module, id(style)) not in done:
+                done.add((module, id(style)))
+                module.forward = style.wrap(module, group)
+
+
+def _start_alike(model: nn.Module, mesh: Mesh) -> None:
+    """Each rank built the model itself, perhaps from another seed. The main rank's values win."""
+    if mesh.host_group is None or dist.get_backend() == "fake":
+        return
+    for tensor in [*model.parameters(), *model.buffers()]:
+        if not tensor.is_meta and tensor.numel():
+            values = tensor.detach().cpu().contiguous()
+            dist.broadcast(values.view(-1).view(torch.uint8), 0, mesh.host_group)
+            tensor.detach().copy_(values)

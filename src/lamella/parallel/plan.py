@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from lamella.backward.blocks import find_blocks
 from lamella.errors import UserError
 from lamella.parallel.layout import Layout, Split, require_workable
+from lamella.spmd import S
+from lamella.spmd.types import AxisType
 
 # The axes along which a plan shards modules. A module's styles nest in this order, from the inside out.
 STYLED_AXES = ("ep", "tp", "cp")
@@ -34,7 +38,7 @@ class Style:
     forward, which communicates around the old one. Modules always compute on plain local tensors.
     """
 
-    parameters: Mapping[str, Any] = field(default_factory=dict)
+    parameters: Mapping[str, AxisType] = field(default_factory=dict)
     wrap: Callable[[Any, ProcessGroup], Forward] | None = None
     uneven: bool = False
     """Whether `wrap` copes with shards of different sizes. They are cut as by `torch.chunk`."""
@@ -49,7 +53,8 @@ class Plan:
     """
 
     blocks: str | None = None
-    """The name of the ModuleDict, ModuleList or Sequential whose children are the units of FSDP and of pipelining."""
+    """The name of the ModuleDict, ModuleList or Sequential whose children are the units of FSDP and of pipelining.
+    Without it, FSDP takes the model's outermost stack of layers."""
     first: tuple[str, ...] = ()
     """The children that only the first pipeline stage keeps. They are None on the others."""
     last: tuple[str, ...] = ()
@@ -68,7 +73,7 @@ class Plan:
 
     def problems(self, model: nn.Module, schedule: str = "1f1b") -> Callable[[Layout], Iterator[str]]:
         """A function that gives the reasons, if any, why a layout cannot run this model."""
-        blocks = len(self.find_blocks(model))
+        blocks = len(self.named_blocks(model))
         stages = 1
         splits = [*self.splits, *self._parameter_splits(model)]
 
@@ -85,39 +90,52 @@ class Plan:
 
         return reasons
 
-    def find_blocks(self, model: nn.Module) -> list[nn.Module]:
+    def named_blocks(self, model: nn.Module) -> dict[str, nn.Module]:
         if self.blocks is None:
-            return []
+            return find_blocks(model)
         try:
-            return list(model.get_submodule(self.blocks).children())
+            children = model.get_submodule(self.blocks).named_children()
+            return {f"{self.blocks}.{name}".removeprefix("."): child for name, child in children}
         except AttributeError:
             raise UserError(f"The plan's blocks, {self.blocks!r}, are no module of {type(model).__name__}.") from None
 
     def styled_modules(self, model: nn.Module, axis: str) -> Iterator[tuple[str, nn.Module, Style]]:
-        """The modules that have a style along an axis, in the plan's order."""
+        """The modules of the whole model that have a style along an axis, in the plan's order."""
         modules = [(name, name.split("."), module) for name, module in model.named_modules(remove_duplicate=False)]
         for pattern, style in getattr(self, axis).items():
             parts = pattern.split(".")
-            for name, path, module in modules:
-                if len(path) == len(parts) and bool(name) == bool(pattern) and all(map(fnmatchcase, path, parts)):
-                    yield name, module, style
+            matches = [
+                (name, module, style)
+                for name, path, module in modules
+                if len(path) == len(parts) and bool(name) == bool(pattern) and all(map(fnmatchcase, path, parts))
+            ]
+            if not matches:
+                close = get_close_matches(pattern, [name for name, _, _ in modules], n=1)
+                raise UserError(
+                    f"The plan's {axis} styles name {pattern!r}, which matches no module of {type(model).__name__}. "
+                    + (f"The closest is {close[0]!r}." if close else "Use the names from named_modules().")
+                )
+            yield from matches
 
-    def parameter_types(self, model: nn.Module, axis: str) -> dict[str, tuple[Any, Style]]:
-        """The SPMD type that each parameter is given along an axis, and by which style."""
-        types = {}
+    def parameter_types(self, model: nn.Module, axis: str) -> dict[str, AxisType]:
+        """The SPMD types that the styles give to parameters along an axis."""
+        return {name: kind for name, kind, _ in self._typed_parameters(model, axis)}
+
+    def _typed_parameters(self, model: nn.Module, axis: str) -> Iterator[tuple[str, AxisType, Style]]:
         for prefix, module, style in self.styled_modules(model, axis):
             for name, _ in module.named_parameters(remove_duplicate=False):
-                for pattern, spmd_type in style.parameters.items():
+                for pattern, kind in style.parameters.items():
                     if fnmatchcase(name, pattern):
-                        types[f"{prefix}.{name}".removeprefix(".")] = spmd_type, style
-        return types
+                        yield f"{prefix}.{name}".removeprefix("."), kind, style
 
-    def _parameter_splits(self, model: nn.Module) -> Iterator[Split]:
-        seen = set()
+    def _parameter_splits(self, model: nn.Module) -> list[Split]:
+        splits: dict[tuple[int, str], Split] = {}
         for axis in STYLED_AXES:
-            for name, (spmd_type, style) in self.parameter_types(model, axis).items():
-                if (dim := getattr(spmd_type, "dim", None)) is not None and not style.uneven:
-                    size = model.get_parameter(name).shape[dim]
-                    if (size, axis) not in seen:
-                        seen.add((size, axis))
-                        yield Split(f"entries along dimension {dim} of {name}", size, (axis,))
+            for name, kind, style in self._typed_parameters(model, axis):
+                if isinstance(kind, S) and not style.uneven:
+                    shape = model.get_parameter(name).shape
+                    if not -len(shape) <= kind.dim < len(shape):
+                        raise UserError(f"The plan makes {name} {kind} along {axis}, but its shape is {list(shape)}.")
+                    what = f"entries along dimension {kind.dim} of {name}"
+                    splits.setdefault((shape[kind.dim], axis), Split(what, shape[kind.dim], (axis,)))
+        return list(splits.values())

@@ -1,0 +1,39 @@
+"""Context parallelism: each rank holds a stretch of every row, and trades it for a share of the heads to attend.
+
+Attention then sees whole rows, so packed documents and sliding windows need nothing of their own, and every rank has
+the same amount of causal work.
+"""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from lamella import spmd
+from lamella.parallel.plan import Forward, Style
+from lamella.spmd import S
+
+
+def attention_over_heads(sequence_dim: int = 1, heads_dim: int = 2) -> Style:
+    """For a module that is called with `q, k, v` and attends. Its other arguments must describe whole rows."""
+    by_sequence, by_heads = S(sequence_dim), S(heads_dim)
+
+    def wrap(attention: nn.Module, axis: ProcessGroup) -> Forward:
+        inner, ranks = attention.forward, axis.size()
+
+        def forward(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            # Ranks whose query heads share a key/value head each get a copy of it.
+            if (copies := ranks // math.gcd(ranks, k.shape[heads_dim])) > 1:
+                k, v = _repeat_each(k, copies, heads_dim), _repeat_each(v, copies, heads_dim)
+            q, k, v = (spmd.all_to_all(x, axis, src=by_sequence, dst=by_heads) for x in (q, k, v))
+            return spmd.all_to_all(inner(q, k, v, *args, **kwargs), axis, src=by_heads, dst=by_sequence)
+
+        return forward
+
+    return Style(wrap=wrap)
+
+
+def _repeat_each(x: Tensor, copies: int, dim: int) -> Tensor:
+    """`repeat_interleave`, but with a backward that is a plain sum, and so deterministic."""
+    return x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], copies, *x.shape[dim + 1 :]).flatten(dim, dim + 1)

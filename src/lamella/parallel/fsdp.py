@@ -1,0 +1,82 @@
+"""Sharded data parallelism with FSDP2: a block's parameters are gathered to run it, and its gradients scattered."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from lamella.parallel.mesh import Mesh
+from lamella.parallel.parameters import sites
+from lamella.parallel.placement import Placement
+
+DENSE_AXES = ("fsdp", "cp")
+
+
+class FullySharded:
+    """Applies FSDP2 to a rank's stages, with gradients that are fp32 sums and not means."""
+
+    def __init__(self, stages: Sequence[nn.Module], placements: Mapping[str, Placement], mesh: Mesh) -> None:
+        self.used: set[str] = set()
+        """The parameters that autograd reached on this rank. The others are reduced as zeros."""
+        self._units: list[FSDPModule] = []
+        self._mesh = mesh
+        self._places = {(module, attribute): placements[name] for name, module, attribute in sites(stages)}
+        # Groups are made by all ranks together, also for the parameters of other stages.
+        for axes in dict.fromkeys([DENSE_AXES, *(placement.fsdp or DENSE_AXES for placement in placements.values())]):
+            mesh.device_mesh(axes)
+        for stage in stages:
+            units: dict[str, dict[nn.Parameter, Placement]] = {"": {}}
+            for name, module, attribute in sites([stage]):
+                if (placement := placements[name]).fsdp:
+                    units.setdefault(placement.unit, {})[getattr(module, attribute)] = placement
+            # Inner units come first, and the stage itself last, with the embedding and the head.
+            for name in sorted(units, key=len, reverse=True):
+                self._shard(stage.get_submodule(name), units[name], is_root=not name)
+
+    def reshard(self) -> None:
+        """Drop the gathered parameters that a forward pass without a backward has left behind."""
+        for unit in self._units:
+            unit.reshard()
+
+    def _shard(self, module: Any, own: Mapping[nn.Parameter, Placement], is_root: bool) -> None:
+        dtype = next((parameter.dtype for parameter in own if parameter.requires_grad), torch.float32)
+        fully_shard(
+            module,
+            mesh=self._mesh.device_mesh(next((placement.fsdp for placement in own.values()), DENSE_AXES)),
+            # The root's parameters are needed again at once. A pipeline would gather anew for each microbatch, and
+            # its schedules that split the backward pass would even miss the gathering.
+            reshard_after_forward=not is_root and self._mesh.size("pp") == 1,
+            mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.promote_types(dtype, torch.float32)),
+            ignored_params=set(module.parameters()).difference(own),
+        )
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)
+        self._units.append(module)
+        if own:
+            self._reduce_unused_as_zeros(module._get_fsdp_state()._fsdp_param_group)
+
+    def _reduce_unused_as_zeros(self, group: Any) -> None:
+        """FSDP reduces only the gradients that exist, so ranks that took different branches would mix theirs up.
+
+        Its own remedy is missing from torch 2.11, and cannot tell a zero gradient from none.
+        """
+        post_backward = group.post_backward
+        names = {p: self._places[p._module_info.module, p._module_info.param_name].name for p in group.fsdp_params}
+
+        def complete_gradients(*args: Any) -> None:
+            gathered = [p for p in names if hasattr(p, "_unsharded_param") and p.sharded_param.requires_grad]
+            for p in gathered if group.reduce_grads else ():
+                if p.unsharded_accumulated_grad is None and p.unsharded_param.grad is None:
+                    p.unsharded_param.grad = torch.zeros_like(p.unsharded_param)
+                else:
+                    self.used.add(names[p])
+            # One reduction takes one dtype, and gradients kept over a pipeline's microbatches are fp32 already.
+            if any(p.unsharded_accumulated_grad is not None for p in gathered):
+                for p in gathered:
+                    p.accumulate_unsharded_grad_if_needed()
+                    p.to_accumulated_grad_if_needed()
+            post_backward(*args)
+
+        group.post_backward = complete_gradients

@@ -1,0 +1,149 @@
+"""The two faces of a sharded parameter.
+
+While the model runs, its modules hold plain local tensors, so kernels and compiled blocks never meet a DTensor.
+Between runs they hold a DTensor over the same memory, which tells optimizers and checkpoints what it is a part of.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from lamella.parallel.mesh import Mesh
+from lamella.parallel.placement import Placement
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's values, outside autograd."""
+    return tensor._local_tensor.detach() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def sites(stages: Sequence[nn.Module]) -> Iterator[tuple[str, nn.Module, str]]:
+    """Each place that holds a parameter, tied ones included: its full name, the module and the attribute."""
+    for stage in stages:
+        for prefix, module in stage.named_modules():
+            for attribute, _ in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                yield f"{prefix}.{attribute}".removeprefix("."), module, attribute
+
+
+def replace_parameters(stages: Sequence[nn.Module], change: Callable[[str, nn.Parameter], Tensor | None]) -> None:
+    """Give a parameter the values that `change` returns, if any. Unlike `Module.to_empty`, this keeps ties."""
+    replacements: dict[Tensor, nn.Parameter] = {}
+    for name, module, attribute in sites(stages):
+        parameter = getattr(module, attribute)
+        if parameter not in replacements:
+            values = change(name, parameter)
+            new = parameter if values is None else nn.Parameter(values, parameter.requires_grad)
+            replacements[parameter] = replacements[new] = new
+        setattr(module, attribute, replacements[parameter])
+
+
+def own_shard(parameter: Tensor, placement: Placement, mesh: Mesh) -> Tensor | None:
+    """The part of a whole parameter that this rank computes with, or None if that is all of it."""
+    if not placement.shards:
+        return None
+    values = parameter.detach()
+    for axis, dim in placement.shards:
+        values = values.chunk(mesh.size(axis), dim)[mesh.index(axis)]
+    return values.clone(memory_format=torch.contiguous_format)
+
+
+def allocate(stages: Sequence[nn.Module], device: torch.device) -> None:
+    """Move real tensors to the device, and give meta ones uninitialised memory there."""
+
+    def onto_device(tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+
+    replace_parameters(stages, lambda _, p: onto_device(p) if p.is_meta and not isinstance(p, DTensor) else None)
+    for stage in stages:
+        # Here FSDP learns where its shards are.
+        stage._apply(onto_device)
+
+
+def outward_mesh(placement: Placement, mesh: Mesh) -> tuple[DeviceMesh, list[Shard] | list[Replicate]]:
+    """FSDP cuts what the other axes have left, so with its dimension last every placement is a plain Shard."""
+    cuts = [((axis,), dim) for axis, dim in placement.shards] + ([(placement.fsdp, 0)] if placement.fsdp else [])
+    if not cuts:
+        return mesh.device_mesh(("data", "cp", "tp")), [Replicate()]
+    return mesh.device_mesh(*(axes for axes, _ in cuts)), [Shard(dim) for _, dim in cuts]
+
+
+class HeldParameter:
+    """One of this rank's parameters. `outward` is the face that the optimizer sees."""
+
+    def __init__(self, placement: Placement, places: list[tuple[nn.Module, str]], mesh: Mesh, wrapped: bool) -> None:
+        self.placement = placement
+        self._places = [(module, attribute, getattr(module, attribute)) for module, attribute in places]
+        self.working: list[nn.Parameter] = list(dict.fromkeys(parameter for _, _, parameter in self._places))
+        """What autograd sees. FSDP gives each stage a copy of its own of a parameter that two of them tie."""
+        self._sharding = outward_mesh(placement, mesh) if wrapped else None
+        self.outward = self.working[0]
+        if wrapped:
+            self.outward = nn.Parameter(self._as_outward(local(self.working[0])), placement.trainable)
+            self.face_outward()
+
+    def face_inward(self) -> None:
+        for copy in self.working[1:]:
+            local(copy).copy_(local(self.working[0]))
+        for module, attribute, parameter in self._places:
+            module._parameters[attribute] = parameter
+
+    def face_outward(self) -> None:
+        for module, attribute, _ in self._places:
+            module._parameters[attribute] = self.outward
+
+    def widen_gradient(self, accumulate: bool) -> None:
+        """Let a parameter narrower than fp32 have the fp32 gradient that a sum over microbatches or ranks needs."""
+        placement = self.placement
+        if not placement.trainable or placement.dtype == placement.sum_dtype:
+            return
+        if accumulate or placement.types or len(placement.pp_ranks) > 1:
+            for parameter in [self.outward, *self.working]:
+                parameter.grad_dtype = None
+        for parameter in self.working if accumulate else ():
+            if placement.fsdp:
+                # FSDP sets the first gradient in the parameter's dtype, and adds the later ones to what it finds.
+                parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad.float()))
+            else:
+                parameter.grad_dtype = torch.float32
+
+    def clear_gradient(self) -> None:
+        for parameter in [self.outward, *self.working]:
+            parameter.grad = None
+
+    def take_gradient(self) -> Tensor | None:
+        """Remove what autograd has accumulated on this rank, and return it."""
+        total = None
+        for parameter in self.working:
+            if parameter.grad is not None:
+                total = local(parameter.grad) if total is None else total + local(parameter.grad)
+                parameter.grad = None
+        return total
+
+    def set_gradient(self, gradient: Tensor | None) -> None:
+        self.outward.grad = None if gradient is None else self._as_outward(gradient)
+
+    def _as_outward(self, values: Tensor) -> Tensor:
+        if self._sharding is None:
+            return values
+        shape = self.placement.shape
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(values, *self._sharding, shape=shape, stride=stride)
+
+
+def hold_parameters(
+    stages: Sequence[nn.Module], placements: Mapping[str, Placement], mesh: Mesh
+) -> list[HeldParameter]:
+    """This rank's parameters in the model's order."""
+    # Optimizers cannot mix DTensors with plain tensors in one call, so either all are wrapped or none.
+    wrapped = any(placement.shards or placement.fsdp for placement in placements.values())
+    places: dict[str, list[tuple[nn.Module, str]]] = {placement.name: [] for placement in placements.values()}
+    for name, module, attribute in sites(stages):
+        places[placements[name].name].append((module, attribute))
+    if wrapped:
+        # Groups are made by all ranks together, also for the parameters of other stages.
+        for placement in placements.values():
+            outward_mesh(placement, mesh)
+    return [HeldParameter(placements[name], found, mesh, wrapped) for name, found in places.items() if found]

@@ -1,0 +1,140 @@
+"""Sums the gradients of replicated parameters, in buckets, while the backward pass still runs.
+
+One mechanism serves every copy of a parameter: data-parallel replicas, weights that tensor- or context-parallel ranks
+apply to different tokens, replicas of FSDP's shards, and an embedding that is tied across pipeline stages.
+"""
+
+from collections import Counter, deque
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from lamella.parallel.mesh import Mesh
+from lamella.parallel.parameters import HeldParameter, local
+from lamella.parallel.placement import Placement
+
+BUCKET_BYTES = 32 * 2**20
+
+
+@dataclass
+class _Bucket:
+    """Parameters whose gradients travel in one all-reduce."""
+
+    group: ProcessGroup
+    members: list[HeldParameter] = field(default_factory=list)
+    size: int = 0
+
+    def start_sum(self) -> tuple[Any, list[Tensor]]:
+        """Move the gradients into one buffer of at least fp32, and return the pending work with views of it."""
+        values = [local(member.outward) for member in self.members]
+        flat = values[0].new_empty(self.size, dtype=self.members[0].placement.sum_dtype)
+        views = [
+            piece.view_as(like) for piece, like in zip(flat.split([v.numel() for v in values]), values, strict=True)
+        ]
+        for member, view in zip(self.members, views, strict=True):
+            if (gradient := member.take_gradient()) is None:
+                view.zero_()
+            else:
+                view.copy_(gradient)
+        return dist.all_reduce(flat, group=self.group, async_op=True), views
+
+
+class GradientSums:
+    """Call `begin` before a step's microbatches, and `finish` after them."""
+
+    def __init__(self, held: Sequence[HeldParameter], placements: Mapping[str, Placement], mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._held = {parameter.placement.name: parameter for parameter in held if parameter.placement.trainable}
+        trainable = [at for name, at in placements.items() if at.trainable and at.name == name]
+        self._names = [placement.name for placement in trainable]
+        # A lane's buckets start in order on all of its ranks. Each lane has its own group, so lanes need no order.
+        self._lanes: dict[ProcessGroup, list[_Bucket]] = {}
+        self._lane_of: dict[str, ProcessGroup] = {}
+        for placement in reversed(trainable):
+            if placement.summed:
+                self._add(placement)
+        self._expected: set[str] | None = None
+        self._microbatches = 0
+        self._arrivals: Counter[str] = Counter()
+        self._waiting: dict[ProcessGroup, deque[_Bucket]] = {}
+        self._started: list[tuple[_Bucket, Any, list[Tensor]]] = []
+        self._reached: set[str] = set()
+
+    def _add(self, placement: Placement) -> None:
+        # FSDP delivers gradients on a stream of its own, and a parameter of several stages is whole only at the end.
+        purpose = f"sum {placement.sum_dtype} {bool(placement.fsdp)} {placement.stage_count > 1}"
+        pp_ranks = placement.pp_ranks if "pp" in placement.summed else None
+        group = self._mesh.group(*placement.summed, pp_ranks=pp_ranks, purpose=purpose)
+        if group is None or (parameter := self._held.get(placement.name)) is None:
+            return
+        lane = self._lanes.setdefault(group, [])
+        if not lane or lane[-1].size * 4 >= BUCKET_BYTES:
+            lane.append(_Bucket(group))
+        lane[-1].members.append(parameter)
+        lane[-1].size += local(parameter.outward).numel()
+        self._lane_of[placement.name] = group
+        if placement.stage_count == 1:
+            parameter.working[0].register_post_accumulate_grad_hook(lambda _: self._arrive(placement.name))
+
+    def begin(self, microbatches: int) -> None:
+        self._microbatches = microbatches
+        self._arrivals, self._started, self._reached = Counter(), [], set()
+        self._waiting = {group: deque(lane) for group, lane in self._lanes.items()}
+
+    def _arrive(self, name: str) -> None:
+        self._arrivals[name] += 1
+        # The first step overlaps nothing: it connects the groups in one order, and shows which parameters are used.
+        if self._expected is not None and self._arrivals[name] == self._microbatches:
+            waiting = self._waiting[self._lane_of[name]]
+            while waiting and self._is_complete(waiting[0], self._expected):
+                self._start(waiting.popleft())
+
+    def _is_complete(self, bucket: _Bucket, expected: set[str]) -> bool:
+        names = (member.placement.name for member in reversed(bucket.members))
+        return all(self._arrivals[name] >= self._microbatches for name in names if name in expected)
+
+    def _start(self, bucket: _Bucket) -> None:
+        self._reached.update(member.placement.name for member in bucket.members if _has_gradient(member))
+        self._started.append((bucket, *bucket.start_sum()))
+
+    def finish(self, reached_under_fsdp: Collection[str]) -> None:
+        """Complete the sums and hand each parameter its gradient, or None if no rank's backward pass reached it."""
+        pending = {name for name, parameter in self._held.items() if _has_gradient(parameter)}
+        reached = {name for name in self._reached | pending if not self._held[name].placement.fsdp}
+        used = self._on_any_rank(reached.union(reached_under_fsdp))
+        # A gradient can grow after its bucket has left, as when one microbatch calls backward twice.
+        late = self._on_any_rank({m.placement.name for bucket, _, _ in self._started for m in bucket.members} & pending)
+
+        for waiting in self._waiting.values():
+            while waiting:
+                self._start(waiting.popleft())
+        for name in self._names:
+            if name in late and name in self._lane_of:
+                parameter = self._held[name]
+                self._start(_Bucket(self._lane_of[name], [parameter], local(parameter.outward).numel()))
+        sums: dict[str, Tensor] = {}
+        for bucket, work, views in self._started:
+            work.wait()
+            for member, view in zip(bucket.members, views, strict=True):
+                name = member.placement.name
+                sums[name] = sums[name].add_(view) if name in sums else view
+
+        for name, parameter in self._held.items():
+            gradient = sums[name] if name in sums else parameter.take_gradient()
+            if name in used and gradient is None:
+                gradient = torch.zeros_like(local(parameter.outward), dtype=parameter.placement.sum_dtype)
+            parameter.set_gradient(gradient if name in used else None)
+        self._expected, self._started = used, []
+
+    def _on_any_rank(self, names: set[str]) -> set[str]:
+        flags = self._mesh.any_each([name in names for name in self._names])
+        return {name for name, flag in zip(self._names, flags, strict=True) if flag}
+
+
+def _has_gradient(parameter: HeldParameter) -> bool:
+    return any(copy.grad is not None for copy in parameter.working)

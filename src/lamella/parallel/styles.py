@@ -1,0 +1,54 @@
+"""Styles that suit any axis."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_map_only
+
+from lamella import spmd
+from lamella.errors import UserError
+from lamella.parallel.plan import Forward, Style
+from lamella.spmd.types import AxisType
+
+Change = tuple[AxisType, AxisType]
+
+
+def replicated() -> Style:
+    """Every rank holds the module's parameters and applies them to different values, so their gradients are summed."""
+    return Style({"*": spmd.R})
+
+
+def boundary(
+    inputs: Mapping[str, Change] | None = None,
+    output: Change | None = None,
+    parameters: Mapping[str, AxisType] | None = None,
+) -> Style:
+    """Redistribute named arguments before a module's forward, and its output after, each as `(from, to)`."""
+
+    def wrap(module: nn.Module, axis: ProcessGroup) -> Forward:
+        inner = module.forward
+        names = list(inspect.signature(type(module).forward).parameters)[1:]
+        changes = dict(inputs or {})
+        if unknown := changes.keys() - set(names):
+            raise UserError(
+                f"The plan redistributes {', '.join(sorted(unknown))}, which {type(module).__name__}.forward does not "
+                f"take. Its arguments are {', '.join(names)}."
+            )
+        changes_by_position = {names.index(name): change for name, change in changes.items()}
+
+        def move(value: Any, change: Change | None) -> Any:
+            if change is None:
+                return value
+            return tree_map_only(Tensor, lambda x: spmd.redistribute(x, axis, src=change[0], dst=change[1]), value)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            moved_args = [move(value, changes_by_position.get(index)) for index, value in enumerate(args)]
+            moved_kwargs = {name: move(value, changes.get(name)) for name, value in kwargs.items()}
+            return move(inner(*moved_args, **moved_kwargs), output)
+
+        return forward
+
+    return Style(parameters or {}, wrap)
