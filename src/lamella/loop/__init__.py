@@ -1,0 +1,39 @@
+"""The training loop and the parts that plug into it."""
+
+from typing import TYPE_CHECKING
+
+from lamella.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from lamella.loop import events, metrics
+    from lamella.loop.config import JobConfig, RunConfig
+    from lamella.loop.inference import evaluate
+    from lamella.loop.providers import ModelProvider
+    from lamella.loop.task import Inputs, Loss, Task
+    from lamella.loop.trackers import Tracker
+    from lamella.loop.trainer import Trainer
+
+__all__ = [
+    "Inputs",
+    "JobConfig",
+    "Loss",
+    "ModelProvider",
+    "RunConfig",
+    "Task",
+    "Tracker",
+    "Trainer",
+    "evaluate",
+    "events",
+    "metrics",
+]
+
+__getattr__ = lazy_exports(
+    __name__,
+    modules=("events", "metrics"),
+    config=("JobConfig", "RunConfig"),
+    inference=("evaluate",),
+    providers=("ModelProvider",),
+    task=("Inputs", "Loss", "Task"),
+    trackers=("Tracker",),
+    trainer=("Trainer",),
+)

@@ -1,7 +1,7 @@
 """The shape of a decoder, and how it is read from a Hugging Face config."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lamella.errors import UserError
@@ -40,6 +40,18 @@ class DecoderConfig:
             raise UserError(f"{self.heads} attention heads cannot be grouped over {self.kv_heads} key/value heads.")
         if self.head_dim % 2:
             raise UserError(f"RoPE turns pairs of channels, so head_dim must be even, not {self.head_dim}.")
+
+    def flops_per_token(self, context: float) -> float:
+        """The operations of forward and backward for a token that attends to `context` others, without recompute."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim * self.hidden_size
+        mlp = 3 * self.intermediate_size * self.hidden_size
+        windowed = self.layers - len(self.unwindowed_layers) if self.window else 0
+        attended = (self.layers - windowed) * context + windowed * min(context, self.window or 0)
+        weights = self.layers * (attention + mlp) + self.vocab_size * self.hidden_size
+        return 6 * weights + 12 * self.heads * self.head_dim * attended
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"unwindowed_layers": sorted(self.unwindowed_layers)}
 
     @classmethod
     def from_hugging_face(cls, config: Any) -> "DecoderConfig":

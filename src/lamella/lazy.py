@@ -1,0 +1,19 @@
+"""Exports that load on first use, so that the command line answers without importing torch."""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+
+def lazy_exports(package: str, modules: Sequence[str] = (), **names: Sequence[str]) -> Callable[[str], Any]:
+    """A package's `__getattr__` for its public `modules`, and for the `names` that each of its modules defines."""
+    homes = {name: module for module, defined in names.items() for name in defined}
+
+    def find(name: str) -> Any:
+        if name in modules:
+            return import_module(f"{package}.{name}")
+        if name in homes:
+            return getattr(import_module(f"{package}.{homes[name]}"), name)
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return find

@@ -1,0 +1,72 @@
+"""The block runtime of a training run: policies, compilation and adjoint passes over this rank's stages."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from lamella import backward
+from lamella.errors import UserError
+from lamella.loop.references import resolve
+from lamella.parallel import Mesh
+from lamella.seeds import derive_seed
+
+
+class BlockRuntime:
+    """`blocks` are the whole model's, by name; `policies` has one for each."""
+
+    def __init__(
+        self,
+        blocks: Sequence[str],
+        policies: Sequence[Any],
+        passes: Sequence[Any],
+        compile: bool,
+        seed: int,
+        mesh: Mesh,
+    ) -> None:
+        self._blocks, self._policies, self._compile, self._mesh = blocks, policies, compile, mesh
+        self.passes = [_make_pass(spec, derive_seed(seed, "passes", mesh.data_rank)) for spec in passes]
+        self.handles: list[backward.Handle] = []
+        self._store = backward.BoundaryStore()
+        if mesh.size("tp", "cp") > 1 and (nonlinear := [each.name for each in self.passes if not each.linear]):
+            raise UserError(
+                f"The pass {nonlinear[0]} is not linear, and under tp or cp a rank sees only a part of the gradient "
+                "between blocks. Use dp, fsdp or pp, or leave the pass out."
+            )
+
+    def wrap(self, stage: nn.Module) -> None:
+        if self._blocks or self.passes:
+            options = {"passes": self.passes, "compile": self._compile, "store": self._store}
+            self.handles.append(backward.wrap(stage, list(self._policies), all_blocks=self._blocks, **options))
+
+    def remove(self) -> None:
+        for handle in self.handles:
+            handle.remove()
+
+    def report(self) -> dict[str, float]:
+        """The passes' metrics for the step, from the first replica's stages."""
+        if not self.passes:
+            return {}
+        mine = {name: value for each in self.passes for name, value in each.report().items()}
+        return {name: value for theirs in reversed(self._mesh.gather(mine)) for name, value in theirs.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each replica has its own, since each sees other rows."""
+        states = (handle.state_dict() for handle in self.handles)
+        return {f"{self._prefix}{boundary}": saved for state in states for boundary, saved in state.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        mine = {key.removeprefix(self._prefix): saved for key, saved in state.items() if key.startswith(self._prefix)}
+        for handle in self.handles:
+            handle.load_state_dict(mine)
+
+    @property
+    def _prefix(self) -> str:
+        return f"passes/{self._mesh.data_rank}/"
+
+
+def _make_pass(spec: Any, seed: int) -> backward.Pass:
+    if isinstance(spec, backward.Pass):
+        return spec
+    options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+    return backward.pass_from_spec(options | {"name": resolve(options.get("name"))}, seed=seed)

@@ -1,0 +1,94 @@
+"""From a data set to this rank's microbatches, step by step."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from lamella.data import Order, TokenRows
+from lamella.seeds import derive_seed
+
+
+@dataclass
+class Share:
+    """One microbatch: a rank's share of a step's rows."""
+
+    batch: Any
+    rows: list[int]
+    """Which rows of the data set it holds. With none it is a filler, run only to keep the ranks in step."""
+    tokens: int
+
+    def to(self, device: torch.device) -> "Share":
+        def send(tensor: Tensor) -> Tensor:
+            # Only a copy from pinned memory lets the host run on.
+            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+        return Share(tree_map_only(Tensor, send, self.batch), self.rows, self.tokens)
+
+
+@dataclass
+class Feed(Dataset[list[Share]]):
+    """`feed[step]` is this rank's microbatches for a step: a function of the seed and the step alone."""
+
+    dataset: Any
+    order: Order
+    micro_batch_size: int
+    data_rank: int
+    data_size: int
+    microbatch_count: Callable[[int], int]
+    prepare: Callable[[Any], Any]
+    seed: int
+
+    def __getitem__(self, step: int) -> list[Share]:
+        rows = [int(row) for row in self.order.rows(step)]
+        count = self.microbatch_count(math.ceil(len(rows) / (self.data_size * self.micro_batch_size)))
+        mine = rows[self.data_rank :: self.data_size]
+        size = max(1, math.ceil(len(mine) / count))
+        return [self._share(step, mine[index * size : (index + 1) * size]) for index in range(count)]
+
+    def steps(self, steps: Sequence[int], device: torch.device, workers: int = 0) -> Iterator[list[Share]]:
+        """The steps' microbatches on the device. Each is read while the device is still busy with the one before."""
+        loader = DataLoader(self, batch_size=None, sampler=steps, num_workers=workers, collate_fn=list)
+        for shares in loader:
+            yield [share.to(device) for share in shares]
+
+    def _share(self, step: int, rows: list[int]) -> Share:
+        if hasattr(self.dataset, "blank"):
+            # Blank rows keep every microbatch at one shape, so nothing is compiled twice.
+            items = [self.dataset[row] for row in rows] + [self.dataset.blank()] * (self.micro_batch_size - len(rows))
+        else:
+            items = [self._seeded_item(step, row) for row in rows or [0]]
+        batch = getattr(self.dataset, "collate", default_collate)(items)
+        return Share(self.prepare(batch), rows, _count_tokens(batch, len(rows)) if rows else 0)
+
+    def _seeded_item(self, step: int, row: int) -> Any:
+        """Random augmentation then survives a restart, and does not depend on which rank reads the row."""
+        seed = derive_seed(self.seed, "row", step, row)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        return self.dataset[row]
+
+
+def mean_context(dataset: Any) -> float:
+    """How many tokens one attends to, on average over a few rows; 0 if the data is not text."""
+    if not isinstance(dataset, TokenRows):
+        return 0.0
+    batch = dataset.collate([dataset[row] for row in range(0, len(dataset), math.ceil(len(dataset) / 32))])
+    return batch["positions"][batch["example"] >= 0].double().mean().item() + 1
+
+
+def _count_tokens(batch: Any, rows: int) -> int:
+    """Tokens without padding; for data that is not text, rows."""
+    if not isinstance(batch, Mapping) or "input_ids" not in batch:
+        return rows
+    if "example" in batch:
+        return int((batch["example"] >= 0).sum())
+    return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()

@@ -1,0 +1,225 @@
+"""The options of a job. Each is a keyword argument, a flag and a YAML key. Nothing here imports torch."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from lamella.data.options import DataOptions
+from lamella.errors import UserError
+from lamella.optim.groups import ParameterGroup
+from lamella.optim.schedule import Phase
+from lamella.parallel.layout import Layout
+
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+_BYTES = {f"{prefix}b": 1000**power for power, prefix in enumerate(("", *"kmgt"))}
+_BYTES |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> Self:
+        """Validate options, turning what is wrong with them into one `UserError`."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise UserError("\n".join(dict.fromkeys(map(cls._explain, error.errors())))) from None
+
+    @classmethod
+    def _explain(cls, problem: Any) -> str:
+        message = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            return message
+        name = str(problem["loc"][0])
+        if problem["type"] == "missing" and len(problem["loc"]) == 1:
+            return f"{flag(name)} is required."
+        if name not in cls.model_fields:
+            similar = difflib.get_close_matches(name, cls.model_fields, n=1)
+            return f"There is no option {name!r}." + (f" Did you mean {similar[0]!r}?" if similar else "")
+        place = "".join(f"[{part!r}]" for part in problem["loc"][1:])
+        return f"{flag(name)}{place} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}"
+
+
+class ModelConfig(Options):
+    """Which model, and how it is laid out and computed."""
+
+    model: str
+    """A Hugging Face model id or folder, or your own model or provider as file.py:name."""
+    task: str = "sft"
+    """sft, dpo, classify, embed, or your own task as file.py:name."""
+    from_scratch: bool = False
+    """Initialise the model from its config, without reading weights."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of parameters and activations. auto: float32 on a CPU, bfloat16 on a GPU."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto: a GPU if there is one."""
+    seed: int = 0
+    """Decides the data order, initialisation, dropout and rounding noise."""
+    batch_size: PositiveInt = 8
+    """Packed rows per optimizer step, over all ranks."""
+    micro_batch_size: PositiveInt | None = None
+    """Rows per forward pass on a rank. By default chosen to fit."""
+    memory: str | None = None
+    """The memory to fit in on each device, such as 40GiB. By default what the device has free."""
+    parallel: str = ""
+    """The layout, such as fsdp=2,tp=2. The axes are dp, fsdp, tp, cp, pp and ep."""
+    pipeline_schedule: str = "1f1b"
+    """gpipe, 1f1b, interleaved-1f1b, looped-bfs, zero-bubble, zbv or dualpipev."""
+    timeout: Annotated[float, Field(gt=0)] = 600
+    """Seconds after which a rank that does not answer ends the job."""
+    allow_pickle: bool = False
+    """Accept weights that exist only as PyTorch .bin files."""
+
+    @field_validator("parallel")
+    @classmethod
+    def _normal_layout(cls, text: str) -> str:
+        return str(Layout.parse(text))
+
+    @field_validator("memory")
+    @classmethod
+    def _readable_size(cls, text: str | None) -> str | None:
+        if text is not None:
+            parse_bytes(text)
+        return text
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.parse(self.parallel)
+
+
+class JobConfig(DataOptions, ModelConfig):
+    """A model and the data to run it on."""
+
+    data: list[str]
+    """Files, folders or globs, or your own data set as file.py:name."""
+    workers: NonNegativeInt = 0
+    """Processes that read batches ahead, for a data set whose rows are slow to make."""
+    quiet: bool = False
+    """Show no progress."""
+
+    @field_validator("data", "eval_data", mode="before", check_fields=False)
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class UpdateConfig(Options):
+    """How gradients are made and applied."""
+
+    optimizer: str = "adamw"
+    """adamw, adam, sgd, muon, or your own provider as file.py:name."""
+    lr: NonNegative | None = None
+    """The peak learning rate. By default derived from the model's width, and higher for LoRA and from scratch."""
+    weight_decay: NonNegative = 0.0
+    """Not applied to norms and biases."""
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    """The decay rates of Adam's moments."""
+    eps: NonNegative = 1e-8
+    """Added to the denominator of Adam's update."""
+    momentum: Decay | None = None
+    """For sgd (by default 0.9) and muon (0.95)."""
+    groups: list[ParameterGroup] = []
+    """Parameters with a rate or decay of their own, such as [{pattern: 'embed.*', lr: 1e-5}]."""
+    clip: NonNegative = 1.0
+    """The largest global gradient norm. 0: off."""
+    state_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the optimizer's moments. auto: the parameters' dtype, or float32 with master weights."""
+    rounding: Literal["stochastic", "nearest"] = "stochastic"
+    """How updates are rounded to bfloat16. With nearest, small ones vanish."""
+    master_weights: bool = False
+    """Keep a float32 copy of bfloat16 parameters in the optimizer."""
+    policy: Literal["auto", "keep", "selective", "recompute"] = "auto"
+    """What each block keeps for the backward pass. auto: as much as fits."""
+    passes: list[str | dict[str, Any]] = []
+    """Passes over the gradient between blocks, such as [{name: clip, max_norm: 1}]."""
+    compile: bool | None = None
+    """Compile the blocks. By default on a GPU only."""
+
+    def moment_dtype(self, parameters: str) -> str:
+        if self.state_dtype != "auto":
+            return self.state_dtype
+        return "float32" if self.master_weights else parameters
+
+
+class RunConfig(UpdateConfig, JobConfig):
+    """A training run."""
+
+    out: Path
+    """The run's folder. If it holds a checkpoint, the run resumes."""
+    steps: PositiveInt | None = None
+    """Optimizer steps in all."""
+    epochs: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """Passes over the data, instead of steps. By default 1."""
+    schedule: str | list[Phase] = "cosine"
+    """constant, linear, cosine, wsd, a list of phases, or your own provider as file.py:name."""
+    warmup: NonNegativeInt | None = None
+    """Steps of linear warm-up before a named schedule. By default 3% of the run."""
+    eval_data: list[str] = []
+    """Held-out files, evaluated before and after training."""
+    eval_every: NonNegativeInt = 0
+    """Also evaluate every so many steps."""
+    samples: NonNegativeInt = 0
+    """Replies to generate for held-out prompts at each evaluation."""
+    save_every: NonNegativeInt | None = None
+    """Steps between checkpoints. By default every half hour; 0: only at the end."""
+    keep: PositiveInt = 2
+    """Checkpoints to keep."""
+    max_skipped_steps: PositiveInt = 10
+    """Stop after so many steps in a row with a gradient that is not finite."""
+    trackers: list[str] = []
+    """tensorboard, wandb, mlflow, aim, or your own as file.py:name."""
+    profile_steps: list[PositiveInt] = []
+    """Steps to trace with the PyTorch profiler."""
+    gc_every: NonNegativeInt = 100
+    """Steps between garbage collections. 0: whenever Python likes."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("Give --steps or --epochs, not both.")
+        if self.warmup and not isinstance(self.schedule, str):
+            raise ValueError("--warmup goes with a named schedule. Begin your list of phases with a warm-up instead.")
+        if (self.eval_every or self.samples) and not (self.eval_data or self.eval_fraction):
+            raise ValueError("--eval-every and --samples need held-out data: give --eval-data or --eval-fraction.")
+        return self
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]+)", text.strip().lower())
+    if match is None or match[2] not in _BYTES:
+        raise UserError("Write a size with its unit, such as 40GiB or 500MB.")
+    return int(float(match[1]) * _BYTES[match[2]])
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Options from a file. Keys may be spelt with dashes, as flags are."""
+    try:
+        values = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read the options file {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not plain YAML: {error}") from None
+    if not isinstance(values, dict | None):
+        raise UserError(f"{path} must hold options as `name: value` lines.")
+    return {str(name).replace("-", "_"): value for name, value in (values or {}).items()}

@@ -1,0 +1,145 @@
+"""A model on its ranks, with its task: the one way in which a batch is run, for training, evaluation or inference."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lamella.backward import find_blocks
+from lamella.data import Order
+from lamella.errors import UserError
+from lamella.loop.adjoints import BlockRuntime
+from lamella.loop.batches import Feed, Share
+from lamella.loop.job import Job
+from lamella.loop.planning import choose_memory_plan
+from lamella.loop.task import Loss
+from lamella.parallel import Mesh, Microbatch, ParallelModel, Plan
+
+
+def block_names(model: nn.Module, plan: Plan) -> list[str]:
+    """The blocks that the plan names, or else the model's repeated modules."""
+    if plan.blocks is None:
+        return list(find_blocks(model))
+    children = model.get_submodule(plan.blocks).named_children()
+    return [f"{plan.blocks}.{name}".removeprefix(".") for name, _ in children]
+
+
+class Engine:
+    """Builds this rank's part of the job's model, fits it to the memory, and loads its weights."""
+
+    def __init__(self, job: Job, mesh: Mesh) -> None:
+        self.config, self.task, self.provider, self.mesh = job.config, job.task, job.provider, mesh
+        self.dtype = job.dtype(mesh.device)
+
+        model = job.build_model(self.dtype)
+        self.parameter_names = [name for name, _ in model.named_parameters()]
+        plan = self.provider.plan(model)
+        plan.check(model, mesh.layout, self.config.pipeline_schedule)
+        blocks = block_names(model, plan)
+        self.memory = mesh.broadcast(choose_memory_plan(job, model, blocks, mesh))
+        compiled = getattr(self.config, "compile", False)
+        self.blocks = BlockRuntime(
+            blocks,
+            self.memory.policies,
+            job.object("passes"),
+            compile=mesh.device.type == "cuda" if compiled is None else compiled,
+            seed=self.config.seed,
+            mesh=mesh,
+        )
+        rows_per_rank = math.ceil(self.config.batch_size / mesh.data_size)
+        self.model = ParallelModel(
+            model,
+            plan,
+            mesh,
+            schedule=self.config.pipeline_schedule,
+            prepare=self.blocks.wrap,
+            accumulate=rows_per_rank > self.memory.micro_batch_size,
+        )
+        self.provider.load(self.model)
+        for stage in self.model.stages:
+            stage.train()
+        self.task.start(self, job.datasets)
+
+    def feed(self, dataset: Any, *, shuffle: bool) -> Feed:
+        order = Order(
+            len(dataset), self.config.batch_size, self.config.seed, shuffle, getattr(dataset, "lengths", None)
+        )
+        return Feed(
+            dataset=dataset,
+            order=order,
+            micro_batch_size=self.memory.micro_batch_size,
+            data_rank=self.mesh.data_rank,
+            data_size=self.mesh.data_size,
+            microbatch_count=self.model.microbatch_count,
+            prepare=self.task.prepare,
+            seed=self.config.seed,
+        )
+
+    def run(self, shares: Sequence[Share], finish: Callable[[Any, Share, dict[str, Any]], Tensor], train: bool) -> None:
+        """Run the microbatches. Where the outputs appear, `finish(outputs, share, state)` gives what to minimise."""
+        microbatches = []
+        for share in shares:
+            state: dict[str, Any] = {}
+            inputs = self.task.inputs(self.model.stages[0], share.batch, state)
+            microbatches.append(Microbatch(inputs.args, inputs.kwargs, partial(finish, share=share, state=state)))
+        self.model.run(microbatches, train=train)
+
+    def compute_loss(self, shares: Sequence[Share], train: bool) -> Tensor:
+        """Run the microbatches through the task's loss, with gradients if `train`.
+
+        Returns statistics summed over all ranks, on the device: the loss's total, its weight, the number of tokens,
+        and then the task's metrics.
+        """
+        sums = torch.zeros(3, dtype=torch.float64, device=self.mesh.device)
+
+        def finish(outputs: Any, share: Share, state: dict[str, Any]) -> Tensor:
+            loss = self.task.loss(outputs, share.batch, state)
+            if not isinstance(loss, Loss) or not isinstance(loss.total, Tensor) or loss.total.numel() != 1:
+                raise UserError("A task's loss must be lamella.Loss(total=a summed scalar tensor, weight=its count).")
+            if not share.rows:
+                return loss.total * 0
+            with torch.no_grad():
+                self.task.measure(outputs, share.batch, state)
+                for total, term in zip(sums, (loss.total, loss.weight, share.tokens), strict=True):
+                    total += term.reshape(()) if isinstance(term, Tensor) else term
+            return loss.total
+
+        self.run(shares, finish, train)
+        statistics = torch.cat([sums, *(metric.take(sums.device) for metric in self.task.metrics.values())])
+        return self.mesh.sum(statistics if self.model.reports else torch.zeros_like(statistics))
+
+    def summarise(self, statistics: Tensor) -> dict[str, Any]:
+        """What a sum of `compute_loss`'s results, now on the host, amounts to."""
+        metrics = self.task.metrics
+        sums, *parts = statistics.split([3, *(metric.size for metric in metrics.values())])
+        total, weight, tokens = sums.tolist()
+        results = {"loss": total / weight if weight else math.nan, "weight": weight, "tokens": int(tokens)}
+        return results | {name: metrics[name].compute(part) for name, part in zip(metrics, parts, strict=True)}
+
+    def epoch(self, dataset: Any) -> Iterator[list[Share]]:
+        """This rank's microbatches for each batch of a data set, in order."""
+        feed = self.feed(dataset, shuffle=False)
+        return feed.steps(range(feed.order.steps_per_epoch), self.mesh.device, self.config.workers)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Switch off dropout and the like. Blocks run uncompiled, since a second compilation would not pay."""
+        modes = {module: module.training for stage in self.model.stages for module in stage.modules()}
+        for stage in self.model.stages:
+            stage.eval()
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def evaluate(self, dataset: Any) -> dict[str, Any]:
+        with self.evaluating():
+            statistics = sum(self.compute_loss(shares, train=False) for shares in self.epoch(dataset))
+        assert isinstance(statistics, Tensor)
+        return self.summarise(statistics.cpu())

@@ -1,0 +1,195 @@
+"""What the user asked for, turned into objects: options, model provider, task and data sets."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from torch import Tensor, nn
+
+from lamella.data import DataOptions, TokenRows, prepare
+from lamella.data.display import describe as describe_data
+from lamella.errors import UserError
+from lamella.loop.config import JobConfig
+from lamella.loop.language import LanguageModelling
+from lamella.loop.providers import ModelProvider, ModuleProvider
+from lamella.loop.references import describe, resolve
+from lamella.loop.task import FunctionTask, Task
+from lamella.parallel import Mesh
+from lamella.seeds import derive_seed
+
+T = TypeVar("T")
+
+TASKS: dict[str, Callable[[Any], Task]] = {"sft": lambda config: LanguageModelling()}
+
+# These options may be Python objects, of which the config keeps only a name.
+_SINGLE_OBJECTS = ("model", "task", "optimizer", "schedule")
+_LISTED_OBJECTS = ("trackers", "passes")
+_DATA_OBJECTS = ("data", "eval_data")
+
+
+class Job:
+    """Nothing is loaded until it is needed, and a job is pickled as its options, so it can travel to new ranks."""
+
+    def __init__(self, kind: type[JobConfig], options: Mapping[str, Any], *, predicts: bool = False) -> None:
+        self._given = {name: value for name, value in options.items() if value is not None}
+        self.config = kind.read({name: _plain(name, value) for name, value in self._given.items()})
+        self._predicts = predicts
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("_given", "config", "_predicts")}
+
+    def object(self, name: str) -> Any:
+        """An option's value as it was given or, for a reference, the object that it names."""
+        value = self._given.get(name, getattr(self.config, name, None))
+        return [resolve(item) for item in value or ()] if name in _LISTED_OBJECTS else resolve(value)
+
+    @cached_property
+    def provider(self) -> ModelProvider:
+        model = _instance(self.object("model"), ModelProvider)
+        if isinstance(model, str | os.PathLike):
+            from lamella.loop.pretrained import Pretrained  # Only a Hugging Face model pays for importing transformers.
+
+            return Pretrained(self.config)
+        if not (isinstance(model, ModelProvider) or callable(model)):
+            raise UserError(f"The model {self.config.model} is no id, folder, nn.Module, factory or ModelProvider.")
+        return model if isinstance(model, ModelProvider) else ModuleProvider(model)
+
+    @cached_property
+    def task(self) -> Task:
+        task = _instance(self.object("task"), Task)
+        if isinstance(task, Task):
+            return task
+        if callable(task):
+            return FunctionTask(task)
+        if task not in TASKS:
+            raise UserError(f"There is no task {task!r}. Choose {', '.join(TASKS)}, or name your own as file.py:name.")
+        return TASKS[task](self.config)
+
+    @cached_property
+    def datasets(self) -> list[Any]:
+        """The data set, followed by the held-out one if there is one."""
+        data, held_out = (_data(self.object(name)) for name in _DATA_OBJECTS)
+        if not _is_tokenized_by_us(data):
+            if self.config.eval_fraction or _is_tokenized_by_us(held_out):
+                raise UserError("With a data set of your own, give the held-out part as a data set too, in eval_data.")
+            return [data] if held_out is None else [data, held_out]
+        if self.provider.tokenizer is None:
+            raise UserError(
+                f"The model {self.config.model} has no tokenizer to read {', '.join(self.config.data)} with. "
+                "Put a tokenizer's files in its folder, or give a data set of tensors."
+            )
+        prepared = prepare(
+            data,
+            self.provider.tokenizer,
+            DataOptions(**{name: getattr(self.config, name) for name in DataOptions.model_fields}),
+            task=self.task.rows,
+            eval_data=held_out,
+            vocab_size=self.provider.vocab_size,
+            max_length=self.provider.max_length,
+            predict=self._predicts,
+            **self.provider.data_options,
+        )
+        return [dataset for dataset in prepared if dataset is not None]
+
+    def show_data(self) -> None:
+        for dataset, title, samples in zip(self.datasets, ("Data", "Held-out data"), (1, 0), strict=False):
+            if isinstance(dataset, TokenRows):
+                Console(stderr=True, soft_wrap=True).print(
+                    describe_data(dataset, self.provider.tokenizer, title, samples)
+                )
+
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        """Those of the providers and the task, by whose they are."""
+        owners = {"model": self.provider, "task": self.task}
+        owners |= {name: self.object(name) for name in ("optimizer", "schedule")}
+        owners["data"] = self.datasets[0]
+        return {f"{name}_settings": dict(found) for name, owner in owners.items() if (found := _settings(owner))}
+
+    def dtype(self, device: torch.device) -> torch.dtype:
+        if self.config.dtype != "auto":
+            return getattr(torch, self.config.dtype)
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+    def build_model(self, dtype: torch.dtype) -> nn.Module:
+        torch.manual_seed(derive_seed(self.config.seed, "build"))
+        return self.provider.build(dtype, self.task, self.datasets[0])
+
+    def on_every_rank(self, function: Callable[[], T]) -> T:
+        """Call `function` here if this process is a rank, or the only one. Otherwise start the ranks to call it."""
+        layout = self.config.layout
+        if layout.world_size == 1 or dist.is_initialized() or "RANK" in os.environ:
+            return function()
+        from lamella.parallel import launch
+
+        # Done once here, a mistake is reported before any rank starts, and the ranks find the data in the cache.
+        model = self.build_model(torch.float32 if self.config.dtype == "auto" else getattr(torch, self.config.dtype))
+        self.provider.plan(model).check(model, layout, self.config.pipeline_schedule)
+        del model
+        return launch(function, layout.world_size)
+
+    @contextmanager
+    def running(self) -> Iterator[Mesh]:
+        """Join the other ranks for the length of the job."""
+        # Before any collective, so that no rank times out while another one tokenizes.
+        self.datasets  # noqa: B018
+        with closing(Mesh.start(self.config.layout, self.config.device, self.config.timeout)) as mesh:
+            if mesh.is_main and not self.config.quiet:
+                self.show_data()
+            try:
+                yield mesh
+            except torch.OutOfMemoryError as error:
+                raise UserError(
+                    f"The device ran out of memory ({str(error).partition('. ')[0]}). Checkpoints are intact. Give a "
+                    "--memory below what it has, for a plan with more room to spare, or a smaller --micro-batch-size."
+                ) from error
+            finally:
+                self.task.finalize()
+
+
+def _plain(name: str, value: Any) -> Any:
+    """An option's value as the config keeps it."""
+    if name in _DATA_OBJECTS:
+        return [describe(item) for item in (value if _are_paths(value) else [value])]
+    if name in _LISTED_OBJECTS and isinstance(value, list | tuple):
+        return [item if isinstance(item, Mapping) else describe(item) for item in value]
+    is_object = callable(value) or isinstance(value, os.PathLike | Task | ModelProvider)
+    return describe(value) if name in _SINGLE_OBJECTS and is_object else value
+
+
+def _instance(value: Any, kind: type) -> Any:
+    return value() if inspect.isclass(value) and issubclass(value, kind) else value
+
+
+def _settings(owner: Any) -> Mapping[str, Any]:
+    return getattr(owner, "hyperparameters", {})
+
+
+def _are_paths(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, str | os.PathLike) for item in value)
+
+
+def _data(value: Any) -> Any:
+    if _are_paths(value) and len(value) < 2:
+        value = resolve(value[0]) if value else None
+    return value() if callable(value) else value
+
+
+def _is_tokenized_by_us(data: Any) -> bool:
+    """Whether this is files or rows of text, as opposed to a data set whose items the model can take."""
+    if isinstance(data, str | os.PathLike) or type(data).__module__.startswith("datasets."):
+        return True
+    if isinstance(data, Sequence) and len(data):
+        row = data[0]
+        if isinstance(row, Mapping):
+            return not any(isinstance(value, Tensor) or hasattr(value, "__array__") for value in row.values())
+        return isinstance(row, list | str | os.PathLike) and _is_tokenized_by_us(row)
+    if data is not None and not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise UserError(f"The data {describe(data)} needs __len__ and __getitem__: a run resumes by index.")
+    return False

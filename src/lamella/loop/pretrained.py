@@ -1,0 +1,89 @@
+"""The provider of Hugging Face models."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from lamella.data.chat import load_template
+from lamella.errors import UserError
+from lamella.loop.config import ModelConfig
+from lamella.loop.providers import ModelProvider
+from lamella.loop.task import Task
+from lamella.models import Decoder, DecoderConfig
+from lamella.models.initialise import initial_value
+from lamella.models.plans import decoder_plan
+from lamella.parallel import ParallelModel, Plan
+from lamella.state import decoder_mapper, export_model, load_weights, model_state, resolve_model
+from lamella.state.hub import TOKENIZER_FILES
+from lamella.state.pieces import piece_of
+
+
+class Pretrained(ModelProvider):
+    """A model of the decoder's families, from the Hub or a folder."""
+
+    def __init__(self, options: ModelConfig) -> None:
+        self.options = options
+        # The weights are fetched last, when everything that can be refused has been.
+        self.folder = resolve_model(options.model, weights=False)
+        try:
+            self.hugging_face_config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # Its validators raise errors of many unrelated types.
+            raise UserError(f"transformers cannot read the config of {options.model}: {error}") from error
+        self.config = DecoderConfig.from_hugging_face(self.hugging_face_config)
+        self.mapper = decoder_mapper(self.config)
+        self.vocab_size = self.config.vocab_size
+        self.max_length = self.hugging_face_config.max_position_embeddings
+        # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
+        narrowness = 4096 / self.config.hidden_size
+        self.learning_rate = min(3e-4 * narrowness, 1e-3) if options.from_scratch else min(1e-5 * narrowness, 1e-4)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not any(path for pattern in TOKENIZER_FILES for path in self.folder.glob(pattern)):
+            return None
+        try:
+            return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
+            raise UserError(f"transformers cannot load the tokenizer of {self.options.model}: {error}") from error
+
+    def build(self, dtype: torch.dtype, task: Task, dataset: Any) -> nn.Module:
+        with torch.device("meta"):
+            return Decoder(self.config).to(dtype)
+
+    def plan(self, model: nn.Module) -> Plan:
+        assert isinstance(model, Decoder)
+        return decoder_plan(model)
+
+    def load(self, model: ParallelModel) -> None:
+        state, options = model_state(model), self.options
+        if not options.from_scratch:
+            folder = resolve_model(options.model, allow_pickle=options.allow_pickle)
+            load_weights(state, folder, self.mapper, allow_pickle=options.allow_pickle)
+            return
+        for name, tensor in state.items():
+            whole = initial_value(name, tensor.shape, std=self.config.init_std, seed=options.seed, device=tensor.device)
+            mine = piece_of(tensor)
+            mine.data.copy_(mine.box.of(whole))
+
+    def export(self, model: ParallelModel, out: Path) -> None:
+        self.write(model_state(model), out / "model", model.mesh.host_group)
+
+    def write(self, state: Mapping[str, Tensor], folder: Path, group: ProcessGroup | None = None) -> None:
+        tokenizer = None
+        if template := getattr(self.options, "chat_template", None):
+            tokenizer = self.tokenizer
+            tokenizer.chat_template = load_template(template)
+        export_model(folder, state, self.mapper, source=self.folder, tokenizer=tokenizer, group=group)
+
+    def flops_per_token(self, context: float) -> float:
+        return self.config.flops_per_token(context)
+
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        return self.config.as_json()

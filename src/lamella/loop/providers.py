@@ -1,0 +1,68 @@
+"""Where a model comes from, how it is spread over ranks, and where it goes."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lamella.errors import UserError
+from lamella.loop.references import describe
+from lamella.loop.task import Task
+from lamella.parallel import ParallelModel, Plan
+from lamella.state import model_state, save_weights
+
+
+class ModelProvider:
+    """A model's whole life in a run. Only `build` has to be written."""
+
+    tokenizer: Any = None
+    """A transformers tokenizer, for reading data files."""
+    vocab_size: int | None = None
+    max_length: int | None = None
+    data_options: Mapping[str, Any] = {}
+    """More arguments for `lamella.data.prepare`, such as `pack=False`."""
+    learning_rate: float = 1e-3
+    """Used when the run names none."""
+
+    def build(self, dtype: torch.dtype, task: Task, dataset: Any) -> nn.Module:
+        """The whole model. Build it on the meta device, and each rank allocates only its own part."""
+        raise NotImplementedError(f"{type(self).__name__} must define build(dtype, task, dataset).")
+
+    def plan(self, model: nn.Module) -> Plan:
+        """How the model is cut and sharded. By default its own `parallel_plan`, or one that suits dp and fsdp."""
+        return getattr(model, "parallel_plan", None) or Plan()
+
+    def load(self, model: ParallelModel) -> None:
+        """Fill this rank's parameters, for instance with `lamella.state.load_weights`. Needed for a meta model."""
+
+    def export(self, model: ParallelModel, out: Path) -> None:
+        """Write the trained model into the run's folder. Every rank calls it."""
+        save_weights(out / "model", model_state(model), group=model.mesh.host_group)
+
+    def flops_per_token(self, context: float) -> float | None:
+        """For the MFU: a training step's operations for a token that attends to `context` others."""
+        return None
+
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        """Sent to the trackers. A run does not resume if they have changed."""
+        return {}
+
+
+class ModuleProvider(ModelProvider):
+    """A model given as an `nn.Module`, which is trained in place, or as a class or function that makes one."""
+
+    def __init__(self, source: nn.Module | Callable[[], nn.Module]) -> None:
+        self.source = source
+
+    def build(self, dtype: torch.dtype, task: Task, dataset: Any) -> nn.Module:
+        model = self.source if isinstance(self.source, nn.Module) else self.source()
+        if not isinstance(model, nn.Module):
+            raise UserError(f"The model {describe(self.source)} gave a {type(model).__name__}, not an nn.Module.")
+        if any(parameter.is_meta for parameter in model.parameters()):
+            raise UserError(
+                "The model has parameters on the meta device. Give a ModelProvider whose `load` fills them."
+            )
+        return model.to(dtype)

@@ -1,0 +1,63 @@
+"""When a run is saved, what is saved, and what a run must share with a checkpoint to resume from it."""
+
+import time
+from typing import Any
+
+import torch
+
+from lamella.loop.config import RunConfig
+from lamella.loop.engine import Engine
+from lamella.loop.job import Job
+from lamella.state import Checkpoints, RunFolder, model_state
+
+_SECONDS_BETWEEN_SAVES = 30 * 60
+# With another value of one of these, the steps already taken would belong to a different run.
+_FIXED_OPTIONS = ("task", "seed", "batch_size", "from_scratch", "optimizer", "master_weights")
+
+
+def identity(job: Job) -> dict[str, Any]:
+    dataset = job.datasets[0]
+    return {
+        "model": {"name": job.config.model, **job.provider.hyperparameters},
+        "data": getattr(dataset, "fingerprint", None) or {"rows": len(dataset)},
+        "options": {name: getattr(job.config, name) for name in _FIXED_OPTIONS},
+    }
+
+
+class Recovery:
+    """The order of the data and all randomness follow from the seed and the step, so neither has state to save."""
+
+    def __init__(
+        self, config: RunConfig, folder: RunFolder, store: Checkpoints, engine: Engine, optimizer: torch.optim.Optimizer
+    ) -> None:
+        self._every, self._folder, self._store = config.save_every, folder, store
+        self._engine, self._optimizer = engine, optimizer
+        self._saved_at = time.monotonic()
+
+    def restore(self) -> int:
+        """Load the last whole checkpoint and return its step, or 0 if there is none."""
+        step, extra = self._store.restore(self._weights(), self._optimizer)
+        if step:
+            # On a layout with other data ranks, a new one starts from the first one's task state.
+            self._engine.task.load_state_dict(extra.get(self._task_key, extra["task/0"]))
+            self._engine.blocks.load_state_dict(extra)
+        return step
+
+    def is_due(self, step: int) -> bool:
+        if self._every is None:
+            return time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
+        return self._every > 0 and step % self._every == 0
+
+    def save(self, step: int) -> None:
+        extra = {self._task_key: self._engine.task.state_dict()} if self._engine.model.reports else {}
+        extra |= self._engine.blocks.state_dict()
+        self._folder.sync()
+        self._store.save(step, self._weights(), self._optimizer, extra=extra)
+        self._saved_at = time.monotonic()
+
+    @property
+    def _task_key(self) -> str:
+        return f"task/{self._engine.mesh.data_rank}"
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        return model_state(self._engine.model, trainable_only=True)

@@ -1,0 +1,57 @@
+"""Users' own objects, named in a flag or a YAML file as `package.module:name` or `path/to/file.py:name`."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from lamella.errors import UserError
+
+_REFERENCE = re.compile(r"(?P<source>.+\.py|[A-Za-z_]\w+(\.\w+)*):(?P<name>[A-Za-z_]\w*)")
+
+
+def resolve(value: Any) -> Any:
+    """The object that `value` refers to; anything that is no reference comes back as it is."""
+    match = _REFERENCE.fullmatch(value) if isinstance(value, str) else None
+    if match is None or Path(value).exists():
+        return value
+    source, name = match["source"], match["name"]
+    module = _load_file(Path(source)) if source.endswith(".py") else _import(source)
+    if not hasattr(module, name):
+        raise UserError(f"{source} defines nothing called {name!r}.")
+    return getattr(module, name)
+
+
+def describe(value: Any) -> str:
+    """A name for an object in `config.yaml` and in messages, the same in every process."""
+    if isinstance(value, str | Path):
+        return str(value)
+    return f"<{getattr(value, '__qualname__', type(value).__qualname__)}>"
+
+
+def _import(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise UserError(f"Cannot import {name}: {error}. Install it, or name its file: path/file.py:name.") from None
+
+
+def _load_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise UserError(f"There is no Python file {path}.")
+    name = f"lamella_user:{path.resolve()}".replace(".", "_")
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        # As for a script, the file may import its neighbours.
+        sys.path.append(str(path.resolve().parent))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,112 @@
+"""What a model is asked to do with a batch."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from lamella.data.options import Task as RowKind
+from lamella.errors import UserError
+from lamella.loop.metrics import Metric
+
+if TYPE_CHECKING:
+    from lamella.loop.engine import Engine
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A loss as a sum and what it was summed over, so that it adds up exactly over microbatches and ranks.
+
+    The loss of a step is the sum of its totals over the sum of its weights.
+    """
+
+    total: Tensor
+    weight: Tensor | float
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of one call of the model."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+class Task:
+    """Turns a batch into the model's inputs, and its outputs into a loss. Only `loss` has to be written.
+
+    `state` is a fresh dict for each microbatch, to carry anything from `inputs` to the later methods: under
+    pipelining, several microbatches are under way at once.
+    """
+
+    rows: RowKind = "sft"
+    """How data files are read for this task: sft, dpo, classify or embed."""
+
+    metrics: Mapping[str, Metric] = {}
+    """Summed over all ranks and reported with each step and each evaluation."""
+
+    def start(self, engine: "Engine", datasets: Sequence[Any]) -> None:
+        """Called once the model has its initial weights, before a checkpoint replaces them."""
+
+    def prepare(self, batch: Any) -> Any:
+        """Called while the batch is still on the host, where reading its values does not stall the GPU."""
+        return batch
+
+    def inputs(self, model: nn.Module, batch: Any, state: dict[str, Any]) -> Inputs:
+        """By default: the entries that `forward` names, or the whole batch if it names `batch`, or the first entry.
+
+        Floating-point inputs are cast to the model's dtype.
+        """
+        names = inspect.signature(type(model).forward).parameters
+        dtype = next((parameter.dtype for parameter in model.parameters()), torch.float32)
+        batch = _cast_floats(batch, dtype)
+        if "batch" in names or isinstance(batch, Tensor):
+            return Inputs((batch,))
+        if not isinstance(batch, Mapping):
+            return Inputs((batch[0],))
+        if named := {name: value for name, value in batch.items() if name in names}:
+            return Inputs(kwargs=named)
+        return Inputs((next(iter(batch.values())),))
+
+    def loss(self, outputs: Any, batch: Any, state: dict[str, Any]) -> Loss:
+        raise NotImplementedError(f"{type(self).__name__} must define loss(outputs, batch, state).")
+
+    def measure(self, outputs: Any, batch: Any, state: dict[str, Any]) -> None:
+        """Update `metrics`. Called after `loss`, without gradients."""
+
+    def sample(self, engine: "Engine", dataset: Any, count: int) -> list[dict[str, str]]:
+        """For `--samples`: a `prompt` and the model's `reply` for some rows of the held-out data."""
+        raise UserError("This task generates no samples. Leave --samples out.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and JSON values to keep in each checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+    def finalize(self) -> None:
+        """Called when the job ends, for any reason."""
+
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        """Sent to the trackers."""
+        return {}
+
+
+class FunctionTask(Task):
+    """A task given as a plain `loss(outputs, batch)`. It gets the outputs in float32, whatever the model's dtype."""
+
+    def __init__(self, function: Callable[[Any, Any], Loss]) -> None:
+        self.function = function
+
+    def loss(self, outputs: Any, batch: Any, state: dict[str, Any]) -> Loss:
+        return self.function(_cast_floats(outputs, torch.float32), batch)
+
+
+def _cast_floats(tree: Any, dtype: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree)

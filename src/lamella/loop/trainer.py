@@ -1,0 +1,199 @@
+"""The training loop."""
+
+import json
+import math
+import signal
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lamella.errors import UserError
+from lamella.loop import events
+from lamella.loop.batches import Share, mean_context
+from lamella.loop.config import RunConfig
+from lamella.loop.engine import Engine
+from lamella.loop.job import Job
+from lamella.loop.journal import Journal, Record
+from lamella.loop.profiling import controlled_gc, scheduled_profiler
+from lamella.loop.progress import Progress
+from lamella.loop.recovery import Recovery, identity
+from lamella.loop.release import parked_on_host
+from lamella.loop.signals import deferred_signals
+from lamella.loop.trackers import Trackers
+from lamella.loop.update import Update
+from lamella.seeds import derive_seed
+from lamella.state import Checkpoints, RunFolder
+
+E = TypeVar("E", bound=events.Event)
+
+
+class Trainer:
+    """Trains a model on data with a task, and keeps the run in the folder `out`.
+
+    `model` is a Hugging Face id or folder, an `nn.Module`, a class or function that makes one, or a `ModelProvider`.
+    `data` is files, a list of rows as they would stand in a file, a map-style data set, or a function that makes one.
+    `task` is a name, a function `loss(outputs, batch) -> Loss`, or a `Task`. The options are those of `RunConfig`.
+    """
+
+    engine: Engine
+    """The model and its mesh, once the run has started."""
+
+    def __init__(self, model: Any, data: Any, task: Any = "sft", *, out: Any, **options: Any) -> None:
+        self.job = Job(RunConfig, {"model": model, "data": data, "task": task, "out": out, **options})
+        assert isinstance(self.job.config, RunConfig)
+        self.config = self.job.config
+        self._handlers: list[tuple[type[events.Event], Callable[[Any], object]]] = []
+
+    def on(self, kind: type[E], handler: Callable[[E], object]) -> None:
+        """Call `handler` with each event of this kind. `events.Event` stands for all of them."""
+        self._handlers.append((kind, handler))
+
+    def fit(self) -> Record:
+        """Train to the end, or resume and do so; export the model; return the last line of `metrics.jsonl`."""
+        return self.job.on_every_rank(self._fit_this_rank)
+
+    def steps(self) -> Iterator[int]:
+        """`fit`, a step at a time: yields each step's number. With several ranks, it needs torchrun."""
+        with ExitStack() as stack:
+            first = self._open(stack) + 1
+            self._emit(events.RunStarted(first - 1, self.total_steps))
+            self._initial = (
+                {f"initial_{name}": value for name, value in self._evaluate(0).items()} if first == 1 else {}
+            )
+            batches = self._feed.steps(range(first - 1, self.total_steps), self.engine.mesh.device, self.config.workers)
+            self._journal.restart_clock()
+            for step, shares in enumerate(batches, first):
+                self._step(step, shares)
+                yield step
+                self._between_steps(step)
+            self._checkpoints.wait()
+            self._emit(events.RunEnded(self.total_steps))
+            self.job.provider.export(self.engine.model, self._folder.path)
+            self._emit(events.Exported(self.total_steps, self._folder.model))
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._update.optimizer
+
+    @contextmanager
+    def released(self) -> Iterator[None]:
+        """Between two steps, move the model and the optimizer off the GPU for the length of a `with` block."""
+        self._journal.flush()
+        getattr(self.optimizer, "release_buffers", lambda: None)()
+        tensors = [parameter for _, parameter in self.engine.model.named_parameters()]
+        tensors += [buffer for stage in self.engine.model.stages for buffer in stage.buffers()]
+        tensors += [value for state in self.optimizer.state.values() for value in state.values()]
+        with parked_on_host(tensor for tensor in tensors if isinstance(tensor, Tensor)):
+            yield
+        self._journal.restart_clock()
+
+    def _step(self, step: int, shares: list[Share]) -> None:
+        """One optimizer step. Nothing in it waits for the device."""
+        for hook in self._before_step:
+            hook(step)
+        self._emit(events.StepStarted(step))
+        torch.manual_seed(derive_seed(self.config.seed, "step", step, self.engine.mesh.data_rank))
+
+        statistics = self.engine.compute_loss(shares, train=True)
+        self._emit(events.GradientsReady(step))
+        norms = self._update.apply(step, weight=statistics[1])
+
+        self._journal.add(step, self._update.lr, statistics, norms, self.engine.blocks.report())
+        self._emit(events.StepEnded(step))
+
+    def _between_steps(self, step: int) -> None:
+        last = step == self.total_steps
+        interrupt, terminate, due = self.engine.mesh.any_each([*self._signals(), self._recovery.is_due(step)])
+        saves = last or interrupt or terminate or due
+        evaluates = last or (self.config.eval_every > 0 and step % self.config.eval_every == 0)
+        if self.engine.mesh.device.type == "cuda" and not (saves or evaluates):
+            return
+        self._journal.flush(**self._evaluate(step) if evaluates else {})
+        if saves:
+            self._recovery.save(step)
+            self._emit(events.CheckpointStarted(step))
+        if (interrupt or terminate) and not last:
+            self._checkpoints.wait()
+            self._progress.say(f"Stopped and saved at step {step}. The same command resumes.")
+            raise KeyboardInterrupt if interrupt else SystemExit(128 + signal.SIGTERM)
+        self._journal.restart_clock()
+
+    def _evaluate(self, step: int) -> Record:
+        if len(self.job.datasets) < 2:
+            return {}
+        held_out = self.job.datasets[1]
+        results = {f"eval_{name}": value for name, value in self.engine.evaluate(held_out).items()}
+        self._progress.say(
+            f"Held-out loss {f'after step {step}' if step else 'at the start'}: {results['eval_loss']:.4f}"
+        )
+        if self.config.samples:
+            results["samples"] = self.engine.task.sample(self.engine, held_out, self.config.samples)
+            for sample in results["samples"]:
+                self._progress.say(f"  prompt: {sample['prompt']}\n  reply:  {sample['reply']}")
+        self._emit(events.Evaluated(step, results))
+        return results
+
+    def _open(self, stack: ExitStack) -> int:
+        """Set the run up, with the checks that can refuse it first. Returns the step that it has already reached."""
+        config, job = self.config, self.job
+        mesh = stack.enter_context(job.running())
+        self._trackers = Trackers(job.object("trackers") if mesh.is_main else [])
+        self._folder = stack.enter_context(RunFolder(config.out, group=mesh.host_group))
+        self._checkpoints = stack.enter_context(
+            Checkpoints(self._folder.checkpoints, keep=config.keep, identity=identity(job), group=mesh.host_group)
+        )
+        steps_per_epoch = math.ceil(len(job.datasets[0]) / config.batch_size)
+        self.total_steps = config.steps or math.ceil((config.epochs or 1) * steps_per_epoch)
+        if (saved := self._checkpoints.latest() or 0) > self.total_steps:
+            raise UserError(f"{config.out} is already at step {saved}. Ask for more --steps, or choose another --out.")
+
+        self.engine = Engine(job, mesh)
+        stack.callback(self.engine.blocks.remove)
+        self._feed = self.engine.feed(job.datasets[0], shuffle=True)
+        self._update = Update(job, self.engine, self.total_steps)
+        resolved = config.model_dump(mode="json") | {"lr": self.optimizer.param_groups[0]["initial_lr"]}
+        self._recovery = Recovery(config, self._folder, self._checkpoints, self.engine, self.optimizer)
+        reached = self._recovery.restore()
+        self._folder.begin(reached, resolved)
+
+        self._progress = stack.enter_context(Progress(self.total_steps, reached + 1, mesh.is_main and not config.quiet))
+        self._progress.say(self.engine.memory.summary())
+        if reached:
+            self._progress.say(f"Resuming after step {reached}.")
+        self._trackers.start(self._folder.path, resolved | job.hyperparameters)
+        stack.callback(self._trackers.finish)
+        flops = job.provider.flops_per_token(mean_context(job.datasets[0]))
+        self._journal = Journal(self.engine, self._publish, flops, self.total_steps, config.max_skipped_steps)
+        stack.callback(self._journal.flush)
+        self._signals = stack.enter_context(deferred_signals(impatient=mesh.layout.world_size == 1))
+        self._before_step = [
+            stack.enter_context(controlled_gc(config.gc_every)),
+            stack.enter_context(scheduled_profiler(self._folder.path, mesh.rank, config.profile_steps)),
+        ]
+        return reached
+
+    def _fit_this_rank(self) -> Record:
+        deque(self.steps(), maxlen=0)
+        if self._folder.metrics.exists():
+            with self._folder.metrics.open(encoding="utf-8") as lines:
+                return json.loads(next(iter(deque(lines, maxlen=1)), "{}"))
+        return {}
+
+    def _publish(self, record: Record) -> None:
+        if record["step"] == 1:
+            record |= self._initial
+        self._folder.log(record)
+        self._progress.update(record)
+        if record.get("skipped"):
+            self._progress.say(f"Step {record['step']} was skipped: its gradient is not finite.")
+        self._trackers.log(record["step"], record)
+        self._emit(events.StepRecorded(record["step"], record))
+
+    def _emit(self, event: events.Event) -> None:
+        for kind, handler in self._handlers:
+            if isinstance(event, kind):
+                handler(event)

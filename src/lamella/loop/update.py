@@ -1,0 +1,85 @@
+"""From summed gradients to new weights: the optimizer, its schedule and clipping."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lamella.errors import UserError
+from lamella.loop.config import RunConfig
+from lamella.loop.engine import Engine
+from lamella.loop.job import Job
+from lamella.optim import Schedule, create_optimizer, preset, scaled_step
+
+_DEFAULT_WARMUP_FRACTION = 0.03
+
+
+class Update:
+    """Applies a step's gradients, with no host synchronisation if the optimizer is one of ours."""
+
+    def __init__(self, job: Job, engine: Engine, total_steps: int) -> None:
+        assert isinstance(job.config, RunConfig)
+        self._clip = job.config.clip
+        self._model = engine.model
+        self.optimizer = _optimizer(job, job.config, engine, total_steps)
+        self._schedule = _schedule(job, job.config, self.optimizer, total_steps)
+        for group in self.optimizer.param_groups:
+            group.setdefault("initial_lr", group["lr"])
+
+    def apply(self, step: int, weight: Tensor) -> Tensor:
+        """Divide the gradients by `weight`, clip them and step, unless their norm is not finite.
+
+        Returns the norm of each block's gradient before clipping, and then that of all the others.
+        """
+        factor = self._schedule(step - 1)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * factor
+        scale = weight.reciprocal().float()
+        norms = self._model.grad_norms() * scale
+        norm = torch.linalg.vector_norm(norms)
+        if self._clip:
+            scale = scale * (self._clip / (norm + 1e-6)).clamp(max=1)
+        scaled_step(self.optimizer, torch.where(norm.isfinite(), scale, torch.nan))
+        # The next forward pass needs the room.
+        self.optimizer.zero_grad()
+        return norms
+
+    @property
+    def lr(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+
+def _optimizer(job: Job, config: RunConfig, engine: Engine, total_steps: int) -> torch.optim.Optimizer:
+    if callable(provider := job.object("optimizer")):
+        optimizer = provider(engine.model, total_steps)
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise UserError(f"The optimizer provider {config.optimizer} gave no torch.optim.Optimizer.")
+        return optimizer
+    return create_optimizer(
+        config.optimizer,
+        engine.model.named_parameters(),
+        lr=job.provider.learning_rate if config.lr is None else config.lr,
+        weight_decay=config.weight_decay,
+        betas=config.betas,
+        eps=config.eps,
+        momentum=config.momentum,
+        groups=config.groups,
+        model_names=engine.parameter_names,
+        state_dtype=getattr(torch, config.moment_dtype(str(engine.dtype).removeprefix("torch."))),
+        rounding=config.rounding,
+        master_weights=config.master_weights,
+        offload=engine.memory.offload_optimizer,
+        seed=config.seed,
+    )
+
+
+def _schedule(job: Job, config: RunConfig, optimizer: torch.optim.Optimizer, total: int) -> Callable[[int], float]:
+    if callable(provider := job.object("schedule")):
+        return provider(optimizer, total)
+    if isinstance(config.schedule, str):
+        warmup = int(_DEFAULT_WARMUP_FRACTION * total) if config.warmup is None else config.warmup
+        schedule = preset(config.schedule, warmup)
+    else:
+        schedule = Schedule(config.schedule)
+    schedule(0, total)  # Phases that do not fit the run are refused now, not after the first step.
+    return lambda step: schedule(step, total)
