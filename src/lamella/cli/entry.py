@@ -4,6 +4,7 @@ import inspect
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from difflib import get_close_matches
 from importlib.metadata import version
@@ -17,6 +18,7 @@ USER_ERROR, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     logging.basicConfig(format="%(message)s")
+    warnings.formatwarning = lambda message, *origin, **more: f"Warning: {message}\n"
     try:
         if name in ("-h", "--help"):
             print(_usage())

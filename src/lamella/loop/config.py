@@ -1,6 +1,7 @@
 """The options of a job. Each is a keyword argument, a flag and a YAML key. Nothing here imports torch."""
 
 import difflib
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -189,6 +190,18 @@ class RunConfig(UpdateConfig, JobConfig):
     """Steps to trace with the PyTorch profiler."""
     gc_every: NonNegativeInt = 100
     """Steps between garbage collections. 0: whenever Python likes."""
+
+    def portable(self) -> dict[str, Any]:
+        """As plain values with absolute paths, which mean the same from any working directory."""
+
+        def absolute(name: str) -> str:
+            return os.path.abspath(name) if os.path.exists(name) else name  # noqa: PTH100, PTH110 (not always a path)
+
+        values = self.model_dump(mode="json") | {"out": str(self.out.absolute())}
+        for name in ("model", "chat_template", "data", "eval_data"):
+            value = values[name]
+            values[name] = [absolute(item) for item in value] if isinstance(value, list) else value and absolute(value)
+        return values
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -22,14 +22,17 @@ from lamella.parallel import ParallelModel, Plan
 from lamella.state import decoder_mapper, export_model, load_weights, model_state, resolve_model
 from lamella.state.hub import TOKENIZER_FILES
 from lamella.state.pieces import piece_of
+from lamella.state.weights import weights_fingerprint
 
 
 class Pretrained(ModelProvider):
     """A model of the decoder's families, from the Hub or a folder."""
 
+    reloads_frozen = True
+
     def __init__(self, options: ModelConfig) -> None:
         self.options = options
-        # The weights are fetched last, when everything that can be refused has been.
+        # The weights are fetched later, once the options and the data have been accepted.
         self.folder = resolve_model(options.model, weights=False)
         try:
             self.hugging_face_config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
@@ -52,6 +55,10 @@ class Pretrained(ModelProvider):
         except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
             raise UserError(f"transformers cannot load the tokenizer of {self.options.model}: {error}") from error
 
+    @cached_property
+    def _weights_folder(self) -> Path:
+        return resolve_model(self.options.model, allow_pickle=self.options.allow_pickle)
+
     def build(self, dtype: torch.dtype, task: Task, dataset: Any) -> nn.Module:
         with torch.device("meta"):
             return Decoder(self.config).to(dtype)
@@ -63,8 +70,7 @@ class Pretrained(ModelProvider):
     def load(self, model: ParallelModel) -> None:
         state, options = model_state(model), self.options
         if not options.from_scratch:
-            folder = resolve_model(options.model, allow_pickle=options.allow_pickle)
-            load_weights(state, folder, self.mapper, allow_pickle=options.allow_pickle)
+            load_weights(state, self._weights_folder, self.mapper, allow_pickle=options.allow_pickle)
             return
         for name, tensor in state.items():
             whole = initial_value(name, tensor.shape, std=self.config.init_std, seed=options.seed, device=tensor.device)
@@ -87,3 +93,10 @@ class Pretrained(ModelProvider):
     @property
     def hyperparameters(self) -> dict[str, Any]:
         return self.config.as_json()
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        if self.options.from_scratch:
+            return self.hyperparameters
+        weights = weights_fingerprint(self._weights_folder, allow_pickle=self.options.allow_pickle)
+        return self.hyperparameters | {"weights": weights}

@@ -23,6 +23,8 @@ class ModelProvider:
     max_length: int | None = None
     data_options: Mapping[str, Any] = {}
     """More arguments for `lamella.data.prepare`, such as `pack=False`."""
+    reloads_frozen: bool = False
+    """Whether `load` restores the frozen parameters, so that checkpoints can leave them out."""
     learning_rate: float = 1e-3
     """Used when the run names none."""
 
@@ -47,8 +49,13 @@ class ModelProvider:
 
     @property
     def hyperparameters(self) -> dict[str, Any]:
-        """Sent to the trackers. A run does not resume if they have changed."""
+        """Sent to the trackers."""
         return {}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for a run to resume, as JSON values."""
+        return self.hyperparameters
 
 
 class ModuleProvider(ModelProvider):
@@ -66,3 +73,7 @@ class ModuleProvider(ModelProvider):
                 "The model has parameters on the meta device. Give a ModelProvider whose `load` fills them."
             )
         return model.to(dtype)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {"name": describe(self.source)}

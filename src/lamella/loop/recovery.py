@@ -18,7 +18,7 @@ _FIXED_OPTIONS = ("task", "seed", "batch_size", "from_scratch", "optimizer", "ma
 def identity(job: Job) -> dict[str, Any]:
     dataset = job.datasets[0]
     return {
-        "model": {"name": job.config.model, **job.provider.hyperparameters},
+        "model": job.provider.identity,
         "data": getattr(dataset, "fingerprint", None) or {"rows": len(dataset)},
         "options": {name: getattr(job.config, name) for name in _FIXED_OPTIONS},
     }
@@ -60,4 +60,4 @@ class Recovery:
         return f"task/{self._engine.mesh.data_rank}"
 
     def _weights(self) -> dict[str, torch.Tensor]:
-        return model_state(self._engine.model, trainable_only=True)
+        return model_state(self._engine.model, trainable_only=self._engine.provider.reloads_frozen)

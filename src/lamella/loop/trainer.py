@@ -155,7 +155,7 @@ class Trainer:
         stack.callback(self.engine.blocks.remove)
         self._feed = self.engine.feed(job.datasets[0], shuffle=True)
         self._update = Update(job, self.engine, self.total_steps)
-        resolved = config.model_dump(mode="json") | {"lr": self.optimizer.param_groups[0]["initial_lr"]}
+        resolved = config.portable() | {"lr": self.optimizer.param_groups[0]["initial_lr"]}
         self._recovery = Recovery(config, self._folder, self._checkpoints, self.engine, self.optimizer)
         reached = self._recovery.restore()
         self._folder.begin(reached, resolved)

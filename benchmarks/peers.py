@@ -1,0 +1,121 @@
+"""The other trainers' steps, each set up as it runs fastest: bf16 throughout, fused AdamW, cuDNN attention first."""
+
+import importlib
+import importlib.util
+import sys
+import types
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+_ATTENTION_ORDER = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+
+
+def training_step(peer, case, device):
+    """A function from a batch to its loss and gradient norm, which also updates the weights."""
+    with torch.device(device):
+        model, loss_of = _torchtitan(case) if peer == "torchtitan" else _transformers(case, peer)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=1e-4, weight_decay=0.0, fused=True)
+
+    def step(batch):
+        with sdpa_kernel(_ATTENTION_ORDER, set_priority=True):
+            loss = loss_of(batch)
+            loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach(), norm
+
+    return step
+
+
+def _tune_blocks(container, case, compiled):
+    for index, (name, block) in enumerate(list(container.named_children())):
+        if index < case.recomputed:
+            block = checkpoint_wrapper(block, preserve_rng_state=False)
+        if compiled:
+            block.compile(dynamic=False)
+        container.register_module(name, block)
+
+
+def _transformers(case, peer):
+    config = case.config()
+    config.use_cache = False
+    options = {"attn_implementation": _packed_attention() if case.documents else "sdpa"}
+    if "num_experts" in case.shape:
+        options["experts_implementation"] = "grouped_mm"
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options).train()
+    if peer != "transformers":
+        import liger_kernel.transformers as liger
+
+        # Where the blocks are compiled, the compiler's own fusions beat Liger's, and only its loss is used.
+        layers = dict.fromkeys(("rope", "rms_norm", "swiglu"), peer == "liger")
+        getattr(liger, f"apply_liger_kernel_to_{config.model_type}")(model=model, **layers)
+    blocks = model.model.layers
+    if rank := case.options.get("lora_rank"):
+        import peft
+
+        adapters = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+    _tune_blocks(blocks, case, compiled=peer == "liger-compiled")
+
+    def loss_of(batch):
+        ids, targets, more = batch["input_ids"], batch["targets"], {}
+        if case.documents:
+            ids, targets = ids.view(1, -1), targets.view(1, -1)
+            more = {"position_ids": batch["positions"].view(1, -1), "starts": batch["starts"], "longest": case.length}
+        return model(input_ids=ids, labels=targets, shift_labels=targets, **more).loss
+
+    return model, loss_of
+
+
+def _packed_attention():
+    """Padding-free attention on PyTorch's build of FlashAttention's variable-length kernel."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    def attend(module, q, k, v, mask, *, starts, longest, **unused):
+        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+        return varlen_attn(q, k, v, starts, starts, longest, longest, window_size=(-1, 0))[None], None
+
+    transformers.AttentionInterface.register("packed", attend)
+    return "packed"
+
+
+def _torchtitan(case):
+    # Its packages import their whole trainer, data sets included. Only the model's own files are needed.
+    root = importlib.util.find_spec("torchtitan").submodule_search_locations[0]
+    bare = sys.modules.setdefault("torchtitan.models.llama3", types.ModuleType("torchtitan.models.llama3"))
+    bare.__path__ = [f"{root}/models/llama3"]
+    llama = importlib.import_module("torchtitan.models.llama3.model.model")
+
+    shape = case.shape
+    arguments = llama.TransformerModelArgs(
+        dim=shape["hidden_size"],
+        n_layers=shape["num_hidden_layers"],
+        n_heads=shape["num_attention_heads"],
+        n_kv_heads=shape["num_key_value_heads"],
+        vocab_size=shape["vocab_size"],
+        # It takes the width of the MLP as a rule for rounding up.
+        ffn_dim_multiplier=0.1,
+        multiple_of=shape["intermediate_size"],
+        max_seq_len=case.length,
+    )
+    torch.set_default_dtype(torch.bfloat16)
+    model = llama.Transformer(arguments)
+    torch.set_default_dtype(torch.float32)
+    if shape["tie_word_embeddings"]:
+        model.output.weight = model.tok_embeddings.weight
+    for parameter in model.parameters():
+        if parameter.dim() > 1:
+            torch.nn.init.normal_(parameter, std=0.02)
+    _tune_blocks(model.layers, case, compiled=True)
+    return model, lambda batch: _cross_entropy(model(batch["input_ids"]), batch["targets"])
+
+
+@torch.compile(dynamic=False)
+def _cross_entropy(logits, targets):
+    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())

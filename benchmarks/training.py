@@ -1,0 +1,195 @@
+"""Whole training steps: Lamella's Trainer beside its peers, on one device, in one run.
+
+    python benchmarks/training.py 135m 1b --json benchmarks/results/h100.json
+
+Each contender has a process of its own. They compile side by side on a two-block model, and are then timed one at a
+time on the whole one.
+"""
+
+import argparse
+import gc
+import json
+import multiprocessing
+import statistics
+import tempfile
+import time
+import traceback
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import torch
+import transformers
+from cases import CASES
+from peers import training_step
+from results import merge
+
+import lamella
+from lamella.loop.events import StepRecorded
+from lamella.loop.readout import Readout
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+PEERS = ("transformers", "liger", "liger-compiled", "torchtitan")
+
+
+def run_ours(case, folder, profile):
+    model, data = case.write(folder)
+    options = {"from_scratch": True, "lr": 1e-4, "schedule": "constant", "warmup": 0, "quiet": True} | case.options
+    trainer = lamella.Trainer(
+        model, data, out=folder / "run", batch_size=case.rows, seq_len=case.length, steps=1000, **options
+    )
+    records, started = [], time.perf_counter()
+    trainer.on(StepRecorded, lambda event: records.append(event.record))
+    # The run is left long before its end, so it writes no checkpoint.
+    with closing(trainer.steps()) as steps:
+        next(steps)
+        Readout(torch.empty(0, device=DEVICE)).wait()
+        more = {"first_step_s": time.perf_counter() - started, "plan": trainer.engine.memory.summary()}
+        more["planned_gib"] = getattr(trainer.engine.memory, "peak_bytes", 0) / 2**30
+        with torch.compiler.set_stance("fail_on_recompile"):
+            list(islice(steps, case.warm_steps + case.timed_steps - 1))
+        if profile:
+            more["profile"] = kernel_times(lambda: next(steps))
+    return records[: case.warm_steps + case.timed_steps], more
+
+
+def run_peer(peer, case, folder):
+    model, data = case.write(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    options = lamella.data.DataOptions(seq_len=case.length)
+    rows = lamella.data.prepare(data, tokenizer, options, vocab_size=case.shape["vocab_size"]).train
+    order = lamella.data.Order(len(rows), case.rows)
+    batches = [rows.collate([rows[row] for row in order.rows(at)]) for at in range(case.warm_steps + case.timed_steps)]
+    tokens = [int((batch["example"] >= 0).sum()) for batch in batches]
+    starts = [(batch["positions"].flatten() == 0).nonzero().flatten().int() for batch in batches]
+    for batch, own in zip(batches, starts, strict=True):
+        # Empty documents at the end give every batch one shape, so that compiled blocks are not compiled again.
+        batch["starts"] = torch.nn.functional.pad(
+            own, (0, max(map(len, starts)) + 1 - len(own)), value=case.rows * case.length
+        )
+        batch.update({name: batch[name].to(DEVICE) for name in ("input_ids", "targets", "positions", "starts")})
+
+    step = training_step(peer, case, DEVICE)
+    readouts = [Readout(torch.empty(0, device=DEVICE))]
+    readouts += [Readout(torch.stack([value.float() for value in step(batch)])) for batch in batches]
+    records = []
+    for count, before, after in zip(tokens, readouts, readouts[1:], strict=False):
+        loss, norm = after.wait().tolist()
+        records.append({"loss": loss, "grad_norm": norm, "tokens_per_s": count / after.seconds_since(before)})
+    return records, {}
+
+
+def kernel_times(step):
+    """The milliseconds and launches of each kernel in one step."""
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+    return [[k.key[:100], round(k.self_device_time_total / 1000, 2), k.count] for k in kernels[:40]]
+
+
+def measure(who, case, profile=False):
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            ours = who == "lamella"
+            records, more = run_ours(case, Path(folder), profile) if ours else run_peer(who, case, Path(folder))
+        peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else 0
+        rate = statistics.median(record["tokens_per_s"] for record in records[case.warm_steps :])
+        return {"rate": rate, "gib": peak / 2**30, "loss": records[0]["loss"], "norm": records[0]["grad_norm"], **more}
+    except Exception:
+        return {"error": traceback.format_exc()}
+
+
+def contender(who, case, profile, rehearsals, pipe):
+    if rehearsals is not None:
+        with rehearsals:
+            measure(who, case.shrunk())
+            if DEVICE.type == "cuda":
+                gc.unfreeze()
+                gc.collect()
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats()
+    pipe.send("ready")
+    pipe.recv()
+    pipe.send(measure(who, case, profile))
+
+
+def receive(pipe, seconds):
+    try:
+        return pipe.recv() if pipe.poll(seconds) else {"error": f"no answer in {seconds} s"}
+    except EOFError:
+        return {"error": "the process died"}
+
+
+def run_all(entries, arguments):
+    context = multiprocessing.get_context("spawn")
+    rehearsals = None if arguments.cold else context.Semaphore(arguments.side_by_side)
+    workers = []
+    for _, who, case in entries:
+        mine, theirs = context.Pipe()
+        process = context.Process(target=contender, args=(who, case, arguments.profile, rehearsals, theirs))
+        process.start()
+        theirs.close()
+        workers.append((process, mine))
+    answers = [receive(pipe, arguments.timeout) for _, pipe in workers]
+    for (name, who, _), (process, pipe), answer in zip(entries, workers, answers, strict=True):
+        if answer == "ready":
+            pipe.send("go")
+            answer = receive(pipe, arguments.timeout)
+        process.kill()
+        process.join()
+        yield name, who, answer
+
+
+def show(name, who, result):
+    if "error" in result:
+        print(f"{name:<9}{who:<16}failed\n{result['error']}", flush=True)
+        return
+    print(
+        f"{name:<9}{who:<16}{result['rate']:>10,.0f} tokens/s {result['gib']:6.1f} GiB   "
+        f"first loss {result['loss']:.3f}, gradient norm {result['norm']:.3f}",
+        flush=True,
+    )
+    if "plan" in result:
+        print(f"{'':<25}first step after {result['first_step_s']:.1f} s. {result['plan']}", flush=True)
+    for kernel, milliseconds, launches in result.get("profile", ()):
+        print(f"{'':<9}{milliseconds:8.2f} ms {launches:5} × {kernel}", flush=True)
+
+
+def summary(name, results):
+    peers = {who: result for who, result in results.items() if who != "lamella" and "error" not in result}
+    best = max(peers, key=lambda who: peers[who]["rate"], default=None)
+    ours = {key: value for key, value in results["lamella"].items() if key != "profile"}
+    row = {"case": name, "ours": ours["rate"], "peer": best and peers[best]["rate"], "peer_name": best}
+    return row | {"unit": "tokens/s", "details": {"lamella": ours, **peers}}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="by default each case's fastest; none if empty")
+    parser.add_argument("--options", type=json.loads, default={}, help="for our Trainer, as JSON")
+    parser.add_argument("--json", type=Path, help="a file of results to add these to")
+    parser.add_argument("--profile", action="store_true", help="also list the kernels of one of our steps")
+    parser.add_argument("--cold", action="store_true", help="do not rehearse, so that the first step's time counts")
+    parser.add_argument("--side-by-side", type=int, default=4, help="contenders that rehearse at once")
+    parser.add_argument("--timeout", type=float, default=400, help="seconds for each contender")
+    arguments = parser.parse_args()
+
+    entries = []
+    for name in arguments.cases:
+        case = CASES[name]
+        entries.append((name, "lamella", replace(case, options=case.options | arguments.options)))
+        entries += [(name, peer, case) for peer in (case.peers if arguments.peers is None else arguments.peers)]
+    results = {name: {} for name in arguments.cases}
+    for name, who, result in run_all(entries, arguments):
+        show(name, who, result)
+        results[name][who] = result
+        if arguments.json and "error" not in results[name]["lamella"]:
+            merge(arguments.json, [summary(name, results[name])])
+
+
+if __name__ == "__main__":
+    main()
