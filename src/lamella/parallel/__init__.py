@@ -1,7 +1,8 @@
 """Data, tensor, context, expert and pipeline parallelism, all with the gradient of one process."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from lamella.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lamella.parallel.context import attention_over_heads
@@ -30,21 +31,14 @@ __all__ = [
     "vocabulary_embedding",
 ]
 
-# Loaded on first use, so that the command line can parse a layout without importing torch.
-_EXPORTS = {
-    "context": ("attention_over_heads",),
-    "launcher": ("launch",),
-    "layout": ("Layout", "Split"),
-    "mesh": ("Mesh",),
-    "model": ("ParallelModel",),
-    "plan": ("Microbatch", "Plan", "Style"),
-    "styles": ("boundary", "replicated"),
-    "tensor": ("columnwise", "rowwise", "vocabulary_embedding"),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _EXPORTS.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_exports(
+    __name__,
+    context=("attention_over_heads",),
+    launcher=("launch",),
+    layout=("Layout", "Split"),
+    mesh=("Mesh",),
+    model=("ParallelModel",),
+    plan=("Microbatch", "Plan", "Style"),
+    styles=("boundary", "replicated"),
+    tensor=("columnwise", "rowwise", "vocabulary_embedding"),
+)

@@ -5,6 +5,7 @@ the same amount of causal work.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,21 +18,20 @@ from lamella.spmd import S
 
 def attention_over_heads(sequence_dim: int = 1, heads_dim: int = 2) -> Style:
     """For a module that is called with `q, k, v` and attends. Its other arguments must describe whole rows."""
-    by_sequence, by_heads = S(sequence_dim), S(heads_dim)
+    return Style(wrap=partial(_over_heads, S(sequence_dim), S(heads_dim)))
 
-    def wrap(attention: nn.Module, axis: ProcessGroup) -> Forward:
-        inner, ranks = attention.forward, axis.size()
 
-        def forward(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            # Ranks whose query heads share a key/value head each get a copy of it.
-            if (copies := ranks // math.gcd(ranks, k.shape[heads_dim])) > 1:
-                k, v = _repeat_each(k, copies, heads_dim), _repeat_each(v, copies, heads_dim)
-            q, k, v = (spmd.all_to_all(x, axis, src=by_sequence, dst=by_heads) for x in (q, k, v))
-            return spmd.all_to_all(inner(q, k, v, *args, **kwargs), axis, src=by_heads, dst=by_sequence)
+def _over_heads(by_sequence: S, by_heads: S, attention: nn.Module, axis: ProcessGroup) -> Forward:
+    inner, ranks = attention.forward, axis.size()
 
-        return forward
+    def forward(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # Ranks whose query heads share a key/value head each get a copy of it.
+        if (copies := ranks // math.gcd(ranks, k.shape[by_heads.dim])) > 1:
+            k, v = _repeat_each(k, copies, by_heads.dim), _repeat_each(v, copies, by_heads.dim)
+        q, k, v = (spmd.all_to_all(x, axis, src=by_sequence, dst=by_heads) for x in (q, k, v))
+        return spmd.all_to_all(inner(q, k, v, *args, **kwargs), axis, src=by_heads, dst=by_sequence)
 
-    return Style(wrap=wrap)
+    return forward
 
 
 def _repeat_each(x: Tensor, copies: int, dim: int) -> Tensor:

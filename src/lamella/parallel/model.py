@@ -1,7 +1,7 @@
 """A model spread over a mesh."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,7 @@ from lamella.kernels.norm import sum_of_squares
 from lamella.parallel.fsdp import FullySharded
 from lamella.parallel.mesh import Mesh
 from lamella.parallel.parameters import allocate, hold_parameters, local, own_shard, replace_parameters
-from lamella.parallel.placement import place_parameters
+from lamella.parallel.placement import Placement, place_parameters
 from lamella.parallel.plan import STYLED_AXES, Microbatch, Plan
 from lamella.parallel.replicas import GradientSums
 
@@ -45,8 +45,7 @@ class ParallelModel:
         chain = [(0, model)]
         self.stages = [stage for rank, stage in chain if rank == mesh.index("pp")]
         placements = place_parameters(model, plan, mesh, chain)
-        apply_styles(model, self.stages, plan, mesh)
-        replace_parameters(self.stages, lambda name, parameter: own_shard(parameter, placements[name], mesh))
+        shard_stages(model, self.stages, plan, placements, mesh)
         if prepare is not None:
             for stage in self.stages:
                 prepare(stage)
@@ -74,8 +73,7 @@ class ParallelModel:
 
     def run(self, microbatches: Sequence[Microbatch], train: bool) -> None:
         """Run the microbatches. With `train`, replace each gradient by its sum over them and over all replicas."""
-        if self._plan.pad is not None and (multiple := self.mesh.size("tp", "cp")) > 1:
-            microbatches = [self._plan.pad(microbatch, multiple) for microbatch in microbatches]
+        microbatches = [self._plan.padded(microbatch, self.mesh.size("tp", "cp")) for microbatch in microbatches]
         if train:
             self._begin_step(len(microbatches))
         for parameter in self._held:
@@ -121,8 +119,10 @@ class ParallelModel:
         return self.mesh.sum(torch.stack(squares)).sqrt()
 
 
-def apply_styles(model: nn.Module, stages: Sequence[nn.Module], plan: Plan, mesh: Mesh) -> None:
-    """Put the plan's communication around the forward of the modules that `stages` hold."""
+def shard_stages(
+    model: nn.Module, stages: Sequence[nn.Module], plan: Plan, placements: Mapping[str, Placement], mesh: Mesh
+) -> None:
+    """Put the plan's communication around the modules that `stages` hold, and cut their parameters to match."""
     held = {module for stage in stages for module in stage.modules()}
     for axis in STYLED_AXES:
         if (group := mesh.group(axis)) is None:
@@ -138,6 +138,7 @@ def apply_styles(model: nn.Module, stages: Sequence[nn.Module], plan: Plan, mesh
             elif module in held and (module, id(style)) not in done:
                 done.add((module, id(style)))
                 module.forward = style.wrap(module, group)
+    replace_parameters(stages, lambda name, parameter: own_shard(parameter, placements[name], mesh))
 
 
 def _start_alike(model: nn.Module, mesh: Mesh) -> None:

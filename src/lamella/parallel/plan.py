@@ -90,6 +90,9 @@ class Plan:
 
         return reasons
 
+    def padded(self, microbatch: Microbatch, multiple: int) -> Microbatch:
+        return microbatch if self.pad is None or multiple == 1 else self.pad(microbatch, multiple)
+
     def named_blocks(self, model: nn.Module) -> dict[str, nn.Module]:
         if self.blocks is None:
             return find_blocks(model)

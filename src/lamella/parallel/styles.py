@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,28 +28,27 @@ def boundary(
     parameters: Mapping[str, AxisType] | None = None,
 ) -> Style:
     """Redistribute named arguments before a module's forward, and its output after, each as `(from, to)`."""
+    return Style(parameters or {}, partial(_boundary, dict(inputs or {}), output))
 
-    def wrap(module: nn.Module, axis: ProcessGroup) -> Forward:
-        inner = module.forward
-        names = list(inspect.signature(type(module).forward).parameters)[1:]
-        changes = dict(inputs or {})
-        if unknown := changes.keys() - set(names):
-            raise UserError(
-                f"The plan redistributes {', '.join(sorted(unknown))}, which {type(module).__name__}.forward does not "
-                f"take. Its arguments are {', '.join(names)}."
-            )
-        changes_by_position = {names.index(name): change for name, change in changes.items()}
 
-        def move(value: Any, change: Change | None) -> Any:
-            if change is None:
-                return value
-            return tree_map_only(Tensor, lambda x: spmd.redistribute(x, axis, src=change[0], dst=change[1]), value)
+def _boundary(inputs: dict[str, Change], output: Change | None, module: nn.Module, axis: ProcessGroup) -> Forward:
+    inner = module.forward
+    names = list(inspect.signature(type(module).forward).parameters)[1:]
+    if unknown := inputs.keys() - set(names):
+        raise UserError(
+            f"The plan redistributes {', '.join(sorted(unknown))}, which {type(module).__name__}.forward does not "
+            f"take. Its arguments are {', '.join(names)}."
+        )
+    by_position = {names.index(name): change for name, change in inputs.items()}
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            moved_args = [move(value, changes_by_position.get(index)) for index, value in enumerate(args)]
-            moved_kwargs = {name: move(value, changes.get(name)) for name, value in kwargs.items()}
-            return move(inner(*moved_args, **moved_kwargs), output)
+    def move(value: Any, change: Change | None) -> Any:
+        if change is None:
+            return value
+        return tree_map_only(Tensor, lambda x: spmd.redistribute(x, axis, src=change[0], dst=change[1]), value)
 
-        return forward
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        moved_args = [move(value, by_position.get(index)) for index, value in enumerate(args)]
+        moved_kwargs = {name: move(value, inputs.get(name)) for name, value in kwargs.items()}
+        return move(inner(*moved_args, **moved_kwargs), output)
 
-    return Style(parameters or {}, wrap)
+    return forward

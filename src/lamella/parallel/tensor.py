@@ -3,6 +3,7 @@
 Outside such pairs the activations are `I`, the same on every rank, or `S(1)`, cut along the sequence.
 """
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,31 +18,32 @@ from lamella.spmd.types import AxisType
 
 def columnwise(input: AxisType = I) -> Style:
     """Shard a linear layer's output features. `input` is the type of what it receives."""
+    return Style({"weight": S(0), "bias": S(0), "lora_a": R, "lora_b": S(0)}, partial(_columnwise, input))
 
-    def wrap(linear: nn.Module, axis: ProcessGroup) -> Forward:
-        inner = linear.forward
 
-        def forward(x: Tensor) -> Tensor:
-            return inner(spmd.redistribute(x, axis, src=input, dst=R))
+def _columnwise(input: AxisType, linear: nn.Module, axis: ProcessGroup) -> Forward:
+    inner = linear.forward
 
-        return forward
+    def forward(x: Tensor) -> Tensor:
+        return inner(spmd.redistribute(x, axis, src=input, dst=R))
 
-    return Style({"weight": S(0), "bias": S(0), "lora_a": R, "lora_b": S(0)}, wrap)
+    return forward
 
 
 def rowwise(output: AxisType = I) -> Style:
     """Shard a linear layer's input features, and sum the partial products into the type `output`."""
+    bias = I if output is I else R
+    return Style({"weight": S(1), "bias": bias, "lora_a": S(1), "lora_b": R}, partial(_rowwise, output))
 
-    def wrap(linear: nn.Module, axis: ProcessGroup) -> Forward:
-        product = linear.forward if linear.bias is None else _forward_without_bias(linear)
 
-        def forward(x: Tensor) -> Tensor:
-            y = spmd.redistribute(product(x), axis, src=P, dst=output)
-            return y if linear.bias is None else y + linear.bias
+def _rowwise(output: AxisType, linear: nn.Module, axis: ProcessGroup) -> Forward:
+    product = linear.forward if linear.bias is None else _forward_without_bias(linear)
 
-        return forward
+    def forward(x: Tensor) -> Tensor:
+        y = spmd.redistribute(product(x), axis, src=P, dst=output)
+        return y if linear.bias is None else y + linear.bias
 
-    return Style({"weight": S(1), "bias": I if output is I else R, "lora_a": S(1), "lora_b": R}, wrap)
+    return forward
 
 
 def _forward_without_bias(linear: nn.Module) -> Forward:
@@ -53,25 +55,25 @@ def _forward_without_bias(linear: nn.Module) -> Forward:
 
 def vocabulary_embedding(output: AxisType = I) -> Style:
     """Shard an embedding's rows. Each rank looks up the tokens that it holds, and the results are summed."""
+    return Style({"weight": S(0)}, partial(_vocabulary_embedding, output), uneven=True)
 
-    def wrap(embedding: nn.Embedding, axis: ProcessGroup) -> Forward:
-        inner = embedding.forward
-        own = vocabulary_shards(embedding.num_embeddings, axis)[axis.rank()]
-        start, stop = own.start, own.stop
-        if embedding.padding_idx is not None:
-            embedding.padding_idx = embedding.padding_idx - start if embedding.padding_idx in own else None
 
-        def forward(ids: Tensor) -> Tensor:
-            with spmd.local(axis):
-                ids = spmd.reinterpret(ids, axis, src=I, dst=V)
-                elsewhere = (ids < start) | (ids >= stop)
-                rows = inner((ids - start).masked_fill(elsewhere, 0)).masked_fill(elsewhere.unsqueeze(-1), 0)
-                rows = spmd.reinterpret(rows, axis, src=V, dst=P)
-            return spmd.redistribute(rows, axis, src=P, dst=output)
+def _vocabulary_embedding(output: AxisType, embedding: nn.Embedding, axis: ProcessGroup) -> Forward:
+    inner = embedding.forward
+    own = vocabulary_shards(embedding.num_embeddings, axis)[axis.rank()]
+    start, stop = own.start, own.stop
+    if embedding.padding_idx is not None:
+        embedding.padding_idx = embedding.padding_idx - start if embedding.padding_idx in own else None
 
-        return forward
+    def forward(ids: Tensor) -> Tensor:
+        with spmd.local(axis):
+            ids = spmd.reinterpret(ids, axis, src=I, dst=V)
+            elsewhere = (ids < start) | (ids >= stop)
+            rows = inner((ids - start).masked_fill(elsewhere, 0)).masked_fill(elsewhere.unsqueeze(-1), 0)
+            rows = spmd.reinterpret(rows, axis, src=V, dst=P)
+        return spmd.redistribute(rows, axis, src=P, dst=output)
 
-    return Style({"weight": S(0)}, wrap, uneven=True)
+    return forward
 
 
 def vocabulary_shards(size: int, axis: ProcessGroup) -> list[range]:

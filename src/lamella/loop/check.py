@@ -1,0 +1,215 @@
+"""`lamella check`: does a model under a layout have the gradient of one process? Answered on a CPU."""
+
+import copy
+import math
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lamella.errors import UserError
+from lamella.loop.batches import Share
+from lamella.loop.check_options import CheckConfig
+from lamella.loop.check_shrink import ODD_VOCABULARY, random_tokens, shrunken_layout, write_shrunken_model
+from lamella.loop.engine import Engine
+from lamella.loop.job import Job
+from lamella.loop.providers import ModuleProvider
+from lamella.parallel import Layout, Mesh, Microbatch
+from lamella.parallel.parameters import allocate
+from lamella.parallel.typecheck import check_types
+from lamella.seeds import derive_seed
+from lamella.spmd import SpmdTypeError
+from lamella.state.pieces import piece_of
+
+# A sum that is missing or made twice is wrong by about its own size; fp32 rounding, by a millionth of it.
+TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    layout: Layout
+    """The layout that ran: the one asked for or, beyond 8 ranks, the smallest with the same axes."""
+    type_error: str | None = None
+    errors: Mapping[str, float] = field(default_factory=dict)
+    """For the loss and each gradient, the largest difference from one process, relative to the largest entry."""
+    training_mode: bool = True
+    """False if the model is random in training, as with dropout, so that it was compared in evaluation mode."""
+
+    @property
+    def ok(self) -> bool:
+        return self.type_error is None and not self.mismatches
+
+    @property
+    def mismatches(self) -> dict[str, float]:
+        wrong = {name: error for name, error in self.errors.items() if error > TOLERANCE}
+        return dict(sorted(wrong.items(), key=lambda item: -item[1]))
+
+    def __str__(self) -> str:
+        lines = [f"layout     {self.layout}, on {self.layout.world_size} local ranks"]
+        if self.type_error is not None:
+            return "\n".join([*lines, f"types      FAILED: {self.type_error}"])
+        lines.append("types      ok")
+        mode = "" if self.training_mode else " (in evaluation mode, since training draws random numbers)"
+        if wrong := self.mismatches:
+            lines.append(f"gradients  FAILED: {len(wrong)} of {len(self.errors)} differ from one process{mode}")
+            lines += [f"  {name}: by {error:.2g} of its size" for name, error in list(wrong.items())[:10]]
+        else:
+            worst = max(self.errors.values())
+            lines.append(f"gradients  ok: all differ from one process by at most {worst:.1e} of their size{mode}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """What a process needs to build its own copy of the job."""
+
+    options: Mapping[str, Any]
+    layout: Layout
+    shrunken_model: Path | None
+
+    def job(self) -> Job:
+        job = Job(CheckConfig, {**self.options, "parallel": str(self.layout)})
+        if self.shrunken_model is not None:
+            from lamella.loop.pretrained import Pretrained
+
+            # The provider's class stays, since it may have a plan of its own.
+            job.provider = copy.copy(job.provider)
+            vars(job.provider).pop("tokenizer", None)
+            small = job.config.model_copy(update={"model": str(self.shrunken_model), "from_scratch": True})
+            Pretrained.__init__(job.provider, small)  # type: ignore[arg-type]
+        elif isinstance(job.provider, ModuleProvider) and isinstance(job.provider.source, nn.Module):
+            job.provider = copy.deepcopy(job.provider)
+        return job
+
+
+@dataclass(frozen=True)
+class _Reference:
+    loss: float
+    gradients: Mapping[str, Tensor | None]
+    training_mode: bool
+
+
+def check(model: Any, data: Any = None, task: Any = "sft", **options: Any) -> CheckReport:
+    """Type-check a step under the layout `parallel`, then compare its gradients on local ranks with one process.
+
+    The arguments are the `Trainer`'s. A Hugging Face model is shrunk, and only its config is read. A model of your own
+    runs as it is, so give a small one; it is not changed. A layout that cannot work raises `UserError`.
+    """
+    if dist.is_initialized() or "RANK" in os.environ:
+        raise UserError("check starts ranks of its own. Run it as one process, without torchrun.")
+    options |= {"model": model, "data": data, "task": task}
+    job = Job(CheckConfig, options)
+    layout = shrunken_layout(job.config.layout)
+    # An odd number, so that the data-parallel ranks get unequal shares.
+    rows = 2 * layout.data_size * layout.pp + 1
+    options |= {"device": "cpu", "dtype": "float32", "batch_size": rows, "micro_batch_size": None, "memory": None}
+    shrinks = hasattr(job.provider, "hugging_face_config")
+    if not job.config.data or data is None:
+        if job.provider.vocab_size is None or job.config.task != "sft":
+            raise UserError(f"check needs --data to run {job.config.model} with the task {job.config.task}.")
+        options["data"] = random_tokens(rows, ODD_VOCABULARY if shrinks else job.provider.vocab_size)
+
+    whole = _Trial(options, job.config.layout, None).job()
+    built = whole.build_model(torch.float32)
+    whole.provider.plan(built).check(built, job.config.layout, job.config.pipeline_schedule)
+    del built
+
+    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
+        small = Path(folder) if shrinks else None
+        if small is not None:
+            provider: Any = job.provider
+            write_shrunken_model(provider.hugging_face_config, provider.folder, small, layout, bool(job.config.data))
+        reference = _one_process(_Trial(options, Layout(), small))
+        trial = _Trial(options, layout, small)
+        if layout.world_size == 1:
+            return _on_each_rank(trial, reference)
+        from lamella.parallel import launch
+
+        return launch(_on_each_rank, layout.world_size, trial, reference)
+
+
+def _one_process(trial: _Trial) -> _Reference:
+    with closing(Mesh.start(trial.layout, "cpu")) as mesh:
+        engine, shares = _start(trial.job(), mesh)
+        # Layouts draw different random numbers, so a model that draws any cannot be compared in training mode.
+        before = torch.get_rng_state()
+        loss = _step(engine, shares, training_mode=True)
+        if not (training_mode := torch.equal(before, torch.get_rng_state())):
+            engine, shares = _start(trial.job(), mesh)
+            loss = _step(engine, shares, training_mode=False)
+    gradients = {name: parameter.grad for name, parameter in engine.model.named_parameters()}
+    if not math.isfinite(loss) or not any(gradient is not None and gradient.any() for gradient in gradients.values()):
+        raise UserError(f"There is no gradient to compare: in one process, the loss is {loss}. Give data with targets.")
+    return _Reference(loss, gradients, training_mode)
+
+
+def _on_each_rank(trial: _Trial, reference: _Reference) -> CheckReport:
+    with closing(Mesh.start(trial.layout, "cpu", trial.job().config.timeout)) as mesh:
+        engine, shares = _start(trial.job(), mesh)
+        try:
+            _check_types(trial.job(), engine, shares[0])
+        except SpmdTypeError as error:
+            return CheckReport(trial.layout, type_error=str(error))
+        loss = _step(engine, shares, reference.training_mode)
+        errors = {"loss": _difference(torch.tensor(loss), torch.tensor(reference.loss), abs(reference.loss))}
+        sizes = {name: float(g.abs().max()) for name, g in reference.gradients.items() if g is not None and g.numel()}
+        # A gradient that is zero on paper, like that of a bias on the keys, is rounding noise on both sides.
+        floor = 1e-2 * max(sizes.values())
+        for name, parameter in engine.model.named_parameters():
+            if (expected := reference.gradients[name]) is not None and parameter.grad is not None:
+                mine = piece_of(parameter.grad)
+                errors[name] = _difference(mine.data, mine.box.of(expected), max(sizes.get(name, 0), floor))
+            elif expected is not None or parameter.grad is not None:
+                errors[name] = math.inf
+        worst: dict[str, float] = {}
+        for found in mesh.gather(errors):
+            worst |= {name: max(error, worst.get(name, 0)) for name, error in found.items()}
+    return CheckReport(trial.layout, None, worst, reference.training_mode)
+
+
+def _start(job: Job, mesh: Mesh) -> tuple[Engine, list[Share]]:
+    """The model, and this rank's microbatches of the first batch."""
+    engine = Engine(job, mesh)
+    # A parameter that starts at zero, like a bias or half an adapter, would hide the mistakes that involve it.
+    for name, parameter in engine.model.named_parameters():
+        generator = torch.Generator().manual_seed(derive_seed(0, "check", name))
+        if parameter.is_floating_point():
+            mine = piece_of(parameter)
+            mine.data.add_(mine.box.of(torch.randn(parameter.shape, generator=generator)), alpha=0.02)
+    return engine, next(engine.epoch(job.datasets[0]))
+
+
+def _step(engine: Engine, shares: list[Share], training_mode: bool) -> float:
+    for stage in engine.model.stages:
+        stage.train(training_mode)
+    return float(engine.compute_loss(shares, train=True)[0])
+
+
+def _check_types(job: Job, engine: Engine, share: Share) -> None:
+    model = job.build_model(torch.float32)
+    plan = job.provider.plan(model)
+    unset = [name for name, tensor in [*model.named_parameters(), *model.named_buffers()] if tensor.is_meta]
+    allocate([model], engine.mesh.device)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name in unset:
+                parameter.normal_(std=0.1)
+        for name, buffer in model.named_buffers():
+            if name in unset:
+                buffer.zero_()
+    state: dict[str, Any] = {}
+    inputs = engine.task.inputs(model, share.batch, state)
+    microbatch = Microbatch(inputs.args, inputs.kwargs, lambda out: engine.task.loss(out, share.batch, state).total)
+    check_types(model, plan, engine.mesh, microbatch, job.config.pipeline_schedule)
+
+
+def _difference(actual: Tensor, expected: Tensor, size: float) -> float:
+    error = float((actual - expected).abs().max()) / (size or 1) if actual.numel() else 0.0
+    return math.inf if math.isnan(error) else error

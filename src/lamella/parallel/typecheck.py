@@ -1,0 +1,62 @@
+"""Proves that a plan computes what one device would, by type-checking a step."""
+
+from torch import Tensor, nn
+
+from lamella import spmd
+from lamella.parallel.mesh import VIEWS, Mesh
+from lamella.parallel.model import shard_stages
+from lamella.parallel.placement import Placement, place_parameters
+from lamella.parallel.plan import Microbatch, Plan
+from lamella.spmd import I, P, R, V
+from lamella.spmd.tensor_type import tensors_in
+
+
+def check_types(model: nn.Module, plan: Plan, mesh: Mesh, microbatch: Microbatch, schedule: str = "1f1b") -> None:
+    """Run a forward and a backward pass in the checker's global mode, and raise the first `SpmdTypeError`.
+
+    Sending a tensor to the next pipeline stage keeps its type, and so does FSDP's gathering. Each rank therefore runs
+    all the stages in turn, sharded along the other axes. `model` needs real values, and is used up.
+    """
+    plan.check(model, mesh.layout, schedule)
+    chain = [(0, model)]
+    stages = [stage for _, stage in chain]
+    placements = place_parameters(model, plan, mesh, chain)
+    shard_stages(model, stages, plan, placements, mesh)
+    args, kwargs, finish = plan.padded(microbatch, mesh.size("tp", "cp"))
+
+    # With experts, the data axis is known by its parts. It is checked locally: its ranks' rows have no order.
+    data_axes = [axis for axis in VIEWS["expert"][1:-2] if mesh.size("ep") > 1]
+    axes = {axis: mesh.group(axis) for axis in ("data", *data_axes, "cp", "tp")}
+    with spmd.set_current_mesh(axes, local_axes=["data"]), spmd.typecheck(local=False):
+        for stage in stages:
+            spmd.assert_parameter_types(stage, lambda name: _declared(placements.get(name)))
+        spmd.assert_type([args, kwargs], {"data": V}, I)
+        outputs = stages[0](*args, **kwargs)
+        for stage in stages[1:]:
+            outputs = stage(*(outputs if isinstance(outputs, tuple) else (outputs,)), *args[1:], **kwargs)
+        for output in tensors_in(outputs):
+            _require_whole(output)
+        # The task sees whole outputs and knows nothing of the layout, so there is nothing in it to check.
+        with spmd.no_typecheck():
+            loss = finish(outputs).clone()
+        spmd.assert_type(loss, {"data": P}, I).backward()
+
+
+def _declared(placement: Placement | None) -> spmd.SpmdType:
+    """The type of a parameter or, for None, of a buffer."""
+    if placement is None:
+        return spmd.SpmdType({"data": R, "cp": I, "tp": I})
+    types = dict(placement.types)
+    if "ep" not in types:
+        types = {"data": R} | {axis: kind for axis, kind in types.items() if axis not in ("dp", "fsdp")}
+    return spmd.SpmdType(types)
+
+
+def _require_whole(output: Tensor) -> None:
+    for axis in ("cp", "tp"):
+        kind = spmd.get_axis_local_type(output, axis)
+        if kind is not I and (kind is not R or output.requires_grad):
+            raise spmd.SpmdTypeError(
+                f"the model's output of shape {list(output.shape)} is {kind} on {axis}, but a task needs it whole: I",
+                f"sum or gather it to I in the last {axis} style, as rowwise() and boundary(output=(..., I)) do",
+            )

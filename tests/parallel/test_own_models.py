@@ -1,0 +1,315 @@
+"""Models and plans as users write them: branches, ties, odd parameters, adapters, compiled and recomputed blocks."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from lamella import UserError, backward
+from lamella.parallel import (
+    Layout,
+    Mesh,
+    Microbatch,
+    ParallelModel,
+    Plan,
+    attention_over_heads,
+    boundary,
+    columnwise,
+    replicas,
+    replicated,
+    rowwise,
+)
+from lamella.spmd import I, S
+from tests.support.layouts import ROWS, Case, assert_matches, decoder, randomised, run_cases, whole
+from tests.support.ranks import run_ranks
+
+
+class Mixer(nn.Module):
+    def forward(self, q, k, v):
+        return F.scaled_dot_product_attention(q, k, v)
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mixer = Mixer()
+        self.up, self.down = nn.Linear(8, 12), nn.Linear(12, 8)
+
+    def forward(self, x):
+        heads = x.unflatten(-1, (2, 4)).transpose(1, 2)
+        x = x + self.mixer(heads, heads, heads).transpose(1, 2).flatten(2)
+        return x + self.down(self.up(x).tanh())
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer() for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+class Odd(Net):
+    """All that FSDP cannot take as it is."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers[2].up.weight = self.layers[0].up.weight
+        self.layers.append(self.layers[1])
+        self.layers[0].never = nn.Linear(8, 8)
+        self.scale = nn.Parameter(torch.tensor(1.0))
+        self.wide = nn.Parameter(torch.ones(8, dtype=torch.float64))
+        self.single = nn.Parameter(torch.ones(1))
+        self.rare, self.never = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x, rare):
+        x = super().forward(x) * self.scale * self.wide.float() + self.single
+        return x + self.rare(x) * rare[:, None, None] if rare.any() else x
+
+
+class Adapted(nn.Linear):
+    """A low-rank adapter over a frozen layer."""
+
+    def __init__(self, base):
+        super().__init__(base.in_features, base.out_features, bias=base.bias is not None)
+        self.requires_grad_(False)
+        self.lora_a = nn.Parameter(torch.empty(3, base.in_features))
+        self.lora_b = nn.Parameter(torch.empty(base.out_features, 3))
+
+    def forward(self, x):
+        return super().forward(x) + F.linear(F.linear(x, self.lora_a), self.lora_b)
+
+
+def adapted_decoder():
+    model = decoder(out_bias=True, mlp_bias=True).requires_grad_(False)
+    for module in list(model.blocks.modules()):
+        for name, child in list(module.named_children()):
+            if isinstance(child, nn.Linear):
+                setattr(module, name, Adapted(child))
+    return randomised(model)
+
+
+def net():
+    return randomised(Net())
+
+
+def odd():
+    return randomised(Odd())
+
+
+def net_plan(model):
+    return Plan(
+        blocks="layers",
+        tp={"layers.*.up": columnwise(), "layers.*.down": rowwise()},
+        cp={
+            "": boundary({"x": (I, S(1))}, output=(S(1), I)),
+            "layers": replicated(),
+            "layers.*.mixer": attention_over_heads(sequence_dim=2, heads_dim=1),
+        },
+    )
+
+
+def no_plan(model):
+    return Plan()
+
+
+def vectors(step):
+    """One row alone takes the rare branch, so only one rank does, and in step 1 none."""
+    x = torch.randn(ROWS, 6, 8, generator=torch.Generator().manual_seed(step))
+    return {"x": x, "rare": (torch.arange(ROWS) == step) & (step != 1)}
+
+
+def squares(batch):
+    return (batch["x"],), {}, lambda y: y.square().sum()
+
+
+def branching(batch):
+    return (batch["x"], batch["rare"]), {}, lambda y: y.square().sum()
+
+
+def compiled(stage, policy):
+    """Without `fullgraph`, a block that cannot be traced whole would quietly run in pieces."""
+    backward.wrap(stage, policy, compile={"backend": "aot_eager", "fullgraph": True})
+
+
+own = partial(Case, model=net, plan=net_plan, batch=vectors, call=squares, steps=2)
+biased = partial(decoder, out_bias=True, layers=2)
+CASES = [
+    own("tp=2", "own"),
+    own("cp=2", "own"),
+    own("fsdp=2,cp=2", "own"),
+    own("tp=2,cp=2", "own"),
+    *(
+        own(layout, "odd", model=odd, plan=no_plan, call=branching, steps=4)
+        for layout in ("dp=2", "fsdp=2", "dp=2,fsdp=2")
+    ),
+    Case("fsdp=2,tp=2", "adapted", model=adapted_decoder, steps=2),
+    Case("fsdp=2,tp=2", "recomputed", model=biased, prepare=partial(backward.wrap, policy="recompute"), steps=2),
+    Case("dp=2,cp=2", "selective", prepare=partial(backward.wrap, policy="selective"), steps=2),
+    Case("tp=2", "compiled", model=adapted_decoder, prepare=partial(compiled, policy="recompute"), steps=2),
+    Case("cp=2", "compiled", prepare=partial(compiled, policy="keep"), steps=2),
+]
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    return run_cases(CASES)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_gradients_and_training_match_one_process(outcomes, case):
+    assert_matches(case, outcomes)
+
+
+def _parallel(model, layout, **options):
+    return ParallelModel(model, Plan(), Mesh.start(Layout.parse(layout), "cpu"), **options)
+
+
+def _norm_of_shards():
+    model = _parallel(nn.Linear(1, 2, bias=False), "fsdp=2")
+    share = torch.tensor([[3.0, 0.0], [0.0, 4.0]])[dist.get_rank()]
+    model.run([Microbatch((torch.ones(1),), {}, lambda y: y @ share)], train=True)
+    ((_, weight),) = model.named_parameters()
+    return weight.grad.to_local().norm().item(), model.grad_norm().item()
+
+
+def _norms_by_block():
+    model = _parallel(net(), "fsdp=2")
+    model.run([Microbatch(*squares(vectors(dist.get_rank())))], train=True)
+    return model.block_names, model.grad_norms()
+
+
+def _sums_started_before_the_first_layer_is_done():
+    replicas.BUCKET_BYTES, all_reduce, log = 1, dist.all_reduce, []
+    source = net()
+    model = _parallel(source, "dp=2")
+    source.layers[0].up.weight.register_hook(lambda _: log.append("first layer"))
+
+    def logged(tensor, *args, **options):
+        log.extend(["sum"] * options.get("async_op", False))
+        return all_reduce(tensor, *args, **options)
+
+    dist.all_reduce = logged
+    try:
+        for _ in range(2):
+            log.clear()
+            model.run([Microbatch(*squares(vectors(0)))] * 2, train=True)
+    finally:
+        dist.all_reduce = all_reduce
+    return log
+
+
+def _gradient_with_two_backward_calls():
+    """Only one rank's gradient grows after it has been sent."""
+    model = _parallel(nn.Linear(1, 1, bias=False), "dp=2")
+
+    def finish(y):
+        if dist.get_rank() == 1:
+            (10 * y.sum()).backward(retain_graph=True)
+        return y.sum()
+
+    for _ in range(2):
+        model.run([Microbatch((torch.ones(1),), {}, finish)], train=True)
+    return next(model.named_parameters())[1].grad.item()
+
+
+def _bf16_gradient(layout):
+    model = _parallel(nn.Linear(2, 2, bias=False, dtype=torch.bfloat16), layout, accumulate=True)
+    inputs = [torch.full((2,), value, dtype=torch.bfloat16) for value in [256.0, 1.0, 1.0, 1.0]]
+    model.run([Microbatch((x,), {}, torch.sum) for x in inputs], train=True)
+    return whole(next(model.named_parameters())[1].grad)
+
+
+def _weights_from_different_seeds():
+    torch.manual_seed(dist.get_rank())
+    return whole(next(_parallel(nn.Linear(4, 4), "dp=2").named_parameters())[1])
+
+
+def _allocated_from_meta():
+    with torch.device("meta"):
+        source = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6, bias=False))
+    source[1].weight = source[0].weight
+    model = ParallelModel(source, Plan(), Mesh.start(Layout(fsdp=2), "cpu"))
+    return [(name, isinstance(p, DTensor), p.device.type) for name, p in model.named_parameters()], source[
+        0
+    ].weight is source[1].weight
+
+
+def _unfrozen_too_late():
+    source = nn.Linear(1, 1)
+    source.bias.requires_grad_(False)
+    model = _parallel(source, "dp=2")
+    source.bias.requires_grad_(True)
+    with pytest.raises(UserError) as error:
+        model.run([Microbatch((torch.ones(1),), {}, torch.sum)], train=True)
+    return str(error.value)
+
+
+def _observe():
+    return {
+        "norm": _norm_of_shards(),
+        "norms": _norms_by_block(),
+        "twice": _gradient_with_two_backward_calls(),
+        "bf16": [_bf16_gradient(layout) for layout in ("dp=2", "fsdp=2")],
+        "seeds": _weights_from_different_seeds(),
+        "meta": _allocated_from_meta(),
+        "unfrozen": _unfrozen_too_late(),
+        "overlap": _sums_started_before_the_first_layer_is_done(),
+    }
+
+
+@pytest.fixture(scope="module")
+def observed():
+    first, second = run_ranks(2, _observe)
+    return {name: (first[name], second[name]) for name in first}
+
+
+def test_shard_norms_of_3_and_4_give_5_on_every_rank(observed):
+    assert observed["norm"] == ((3, 5), (4, 5))
+
+
+def test_norms_by_block(observed):
+    model = net()
+    for step in range(2):
+        model(vectors(step)["x"]).square().sum().backward()
+    expected = [nn.utils.get_total_norm([p.grad for p in layer.parameters()]) for layer in model.layers]
+    for names, norms in observed["norms"]:
+        assert names == ["layers.0", "layers.1", "layers.2"]
+        torch.testing.assert_close(norms, torch.stack([*expected, torch.tensor(0.0)]), rtol=1e-5, atol=0)
+
+
+def test_sums_overlap_the_last_backward_pass_and_no_earlier_one(observed):
+    for log in observed["overlap"]:
+        assert log.count("sum") == 12
+        assert log[0] == "first layer"
+        assert log[1:9] == ["sum"] * 8
+        assert "first layer" in log[9:]
+
+
+def test_a_gradient_that_grows_after_its_bucket_left_is_still_summed(observed):
+    assert observed["twice"] == (12, 12)
+
+
+def test_bf16_microbatches_are_summed_in_fp32(observed):
+    """In bf16, 256 + 1 is 256."""
+    for gradient in [*observed["bf16"][0], *observed["bf16"][1]]:
+        assert torch.equal(gradient, torch.full((2, 2), 2 * 259.0))
+
+
+def test_replicas_start_from_the_main_ranks_weights(observed):
+    assert torch.equal(*observed["seeds"])
+
+
+def test_a_meta_model_is_allocated_with_its_ties(observed):
+    assert observed["meta"][0] == ([("0.weight", True, "cpu")], True)
+
+
+def test_unfreezing_after_sharding_is_refused(observed):
+    assert "requires_grad of bias changed" in observed["unfrozen"][0]
