@@ -47,8 +47,9 @@ def random_bits(key: int, step: Tensor, start: int, count: int) -> Tensor:
 def round_with(values: Tensor, bits: Tensor) -> Tensor:
     """Round float32 `values` to bfloat16 with the low 16 of `bits`."""
     # Beyond the largest bfloat16 a carry would make infinity of a number, or zero of a NaN.
-    noise = torch.where(values.abs() <= BFLOAT16_MAX, bits & 0xFFFF, 0)
-    upper = torch.where(values.isnan(), 0x7FC0, (values.view(torch.int32) + noise) >> 16)
+    # Those are cut off instead. Arithmetic makes a NaN quiet, so that its upper half is a NaN too.
+    noisy = values.view(torch.int32) + (bits & 0xFFFF)
+    upper = torch.where(values.abs() <= BFLOAT16_MAX, noisy, (values + 0.0).view(torch.int32)) >> 16
     return upper.to(torch.int16).view(torch.bfloat16)
 
 

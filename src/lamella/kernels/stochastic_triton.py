@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lamella.kernels import stochastic
 
-BLOCK, WARPS = 2048, 8
+BLOCK, WARPS = 2048, 4
 
 BFLOAT16_MAX = tl.constexpr(stochastic.BFLOAT16_MAX)
 MIX_1 = tl.constexpr(stochastic.MIX_1 % 2**32)
@@ -31,8 +31,8 @@ def random_bits(key: tl.tensor, step: tl.tensor, start: tl.tensor, offsets: tl.t
 
 @triton.jit
 def round_with(values: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    noise = tl.where(tl.abs(values) <= BFLOAT16_MAX, bits & 0xFFFF, 0)
-    upper = tl.where(values != values, 0x7FC0, (values.to(tl.uint32, bitcast=True) + noise) >> 16)
+    noisy = values.to(tl.uint32, bitcast=True) + (bits & 0xFFFF)
+    upper = tl.where(tl.abs(values) <= BFLOAT16_MAX, noisy, (values + 0.0).to(tl.uint32, bitcast=True)) >> 16
     return upper.to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
 
@@ -54,9 +54,12 @@ def round_kernel(
         values = tl.load(source + first + offsets)
         tl.store(target + first + offsets, round_with(values, random_bits(key, step, start + first, offsets)))
     else:
-        mask = first + offsets < size
-        values = tl.load(source + first + offsets, mask)
-        tl.store(target + first + offsets, round_with(values, random_bits(key, step, start + first, offsets)), mask)
+        # In quarters, or the scalar accesses of the last block would set the register count for all.
+        while first < size:
+            tail = first + tl.arange(0, BLOCK // 4)
+            rounded = round_with(tl.load(source + tail, tail < size), random_bits(key, step, start, tail))
+            tl.store(target + tail, rounded, tail < size)
+            first += BLOCK // 4
 
 
 def round_into(target: Tensor, source: Tensor, key: int, start: int, step: Tensor | None) -> None:

@@ -12,7 +12,7 @@ from lamella.kernels.stochastic_triton import GOLDEN, random_bits, round_with
 from lamella.kernels.stochastic_update import Rule, Slot
 from lamella.kernels.tables import cut_into_blocks, upload
 
-BLOCK, WARPS = 2048, 8
+BLOCK, WARPS = 2048, 4
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float64: tl.float64}
 
 
@@ -65,34 +65,36 @@ def _update_block(
     means = _pointer(mean_at, first, STATE, ALIGNED) + offsets
     squares = _pointer(square_at, first, STATE, ALIGNED) + offsets
 
-    # All loads come before the first store, which the compiler could not move them across.
-    grad = tl.load(_pointer(grad_at, first, GRAD, ALIGNED) + offsets, mask).to(tl.float32)
-    weight = tl.load(masters if MASTER else weights, mask).to(tl.float32)
+    # Volatile, and ahead of a branch, the loads go out together. Otherwise ptxas sinks each to its first use, and
+    # the program waits for memory once for each.
+    grad = tl.load(_pointer(grad_at, first, GRAD, ALIGNED) + offsets, mask, volatile=True).to(tl.float32)
+    weight = tl.load(masters if MASTER else weights, mask, volatile=True).to(tl.float32)
     if MOMENTS > 0:
-        mean = tl.load(means, mask).to(tl.float32)
+        mean = tl.load(means, mask, volatile=True).to(tl.float32)
     if MOMENTS > 1:
-        square = tl.load(squares, mask).to(tl.float32)
+        square = tl.load(squares, mask, volatile=True).to(tl.float32)
 
-    # Explicit fused multiply-adds leave the compiler no choice, so aligned and masked blocks agree to the bit.
-    grad = tl.fma(weight, coupled_decay, grad * scale)
-    bits = random_bits(key, step, start + first, offsets)
-    if MOMENTS == 2:
-        mean = tl.fma(mean, beta1, grad * rest1)
-        square = tl.fma(square, beta2, grad * grad * rest2)
-        lr = lr / _one_minus_exp(step * log1)
-        direction = mean / tl.fma(tl.sqrt(square), tl.rsqrt(_one_minus_exp(step * log2)), eps)
-        _store(squares, square, mask, (bits * GOLDEN) >> 16, STOCHASTIC)
-    elif MOMENTS == 1:
-        mean = tl.fma(mean, beta1, grad)
-        direction = tl.fma(mean, beta1, grad) if NESTEROV else mean
-    else:
-        direction = grad
-    if MOMENTS > 0:
-        _store(means, mean, mask, bits >> 16, STOCHASTIC)
-    weight = tl.fma(direction, -lr, weight * shrink)
-    if MASTER:
-        tl.store(masters, weight, mask)
-    _store(weights, weight, mask, bits, STOCHASTIC and not MASTER)
+    if tl.abs(scale) < float("inf"):
+        # Explicit fused multiply-adds leave the compiler no choice, so aligned and masked blocks agree to the bit.
+        grad = tl.fma(weight, coupled_decay, grad * scale)
+        bits = random_bits(key, step, start + first, offsets)
+        if MOMENTS == 2:
+            mean = tl.fma(mean, beta1, grad * rest1)
+            square = tl.fma(square, beta2, grad * grad * rest2)
+            lr = lr / _one_minus_exp(step * log1)
+            direction = mean / tl.fma(tl.sqrt(square), tl.rsqrt(_one_minus_exp(step * log2)), eps)
+            _store(squares, square, mask, (bits * GOLDEN) >> 16, STOCHASTIC)
+        elif MOMENTS == 1:
+            mean = tl.fma(mean, beta1, grad)
+            direction = tl.fma(mean, beta1, grad) if NESTEROV else mean
+        else:
+            direction = grad
+        if MOMENTS > 0:
+            _store(means, mean, mask, bits >> 16, STOCHASTIC)
+        weight = tl.fma(direction, -lr, weight * shrink)
+        if MASTER:
+            tl.store(masters, weight, mask)
+        _store(weights, weight, mask, bits, STOCHASTIC and not MASTER)
 
 
 @triton.jit
@@ -120,20 +122,21 @@ def update_kernel(
     grad, weight, mean, square = tl.load(grads + owner), tl.load(slot), tl.load(slot + 1), tl.load(slot + 2)
     master, step = tl.load(slot + 3), tl.load(tl.load(slot + 4).to(tl.pointer_type(tl.float32)))
     row = (grad, weight, mean, square, master, step, tl.load(slot + 5), tl.load(slot + 6))
-    if tl.abs(scale) < float("inf"):
-        if (left >= BLOCK) & (((grad | weight | mean | square | master) & 15) == 0):
+    if (left >= BLOCK) & (((grad | weight | mean | square | master) & 15) == 0):
+        _update_block(
+            row, first, tl.arange(0, BLOCK), None, scale, numbers,
+            WEIGHT, GRAD, STATE, MOMENTS, MASTER, STOCHASTIC, NESTEROV, ALIGNED=True,
+        )  # fmt: skip
+    else:
+        # In quarters, or the scalar accesses of this rare path would set the register count for all.
+        done = 0
+        while done < tl.minimum(left, BLOCK):
+            offsets = done + tl.arange(0, BLOCK // 4)
             _update_block(
-                row, first, tl.arange(0, BLOCK), None, scale, numbers,
-                WEIGHT, GRAD, STATE, MOMENTS, MASTER, STOCHASTIC, NESTEROV, ALIGNED=True,
+                row, first, offsets, offsets < left, scale, numbers,
+                WEIGHT, GRAD, STATE, MOMENTS, MASTER, STOCHASTIC, NESTEROV, ALIGNED=False,
             )  # fmt: skip
-        else:
-            # In quarters, or the scalar accesses of this rare path would set the register count for all.
-            for quarter in range(4):
-                offsets = quarter * (BLOCK // 4) + tl.arange(0, BLOCK // 4)
-                _update_block(
-                    row, first, offsets, offsets < left, scale, numbers,
-                    WEIGHT, GRAD, STATE, MOMENTS, MASTER, STOCHASTIC, NESTEROV, ALIGNED=False,
-                )  # fmt: skip
+            done += BLOCK // 4
 
 
 def _row(slot: Slot) -> list[int]:

@@ -1,8 +1,8 @@
 """Optimizers that train bfloat16 weights by stochastic rounding, and learning-rate schedules."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from lamella.lazy import lazy_exports
 from lamella.optim.groups import ParameterGroup
 from lamella.optim.schedule import Phase, Schedule, preset
 
@@ -25,18 +25,11 @@ __all__ = [
     "scaled_step",
 ]
 
-# Loaded on first use, so that reading a configuration does not wait for torch.
-_MODULES = {
-    "StochasticAdamW": "adamw",
-    "StochasticMuon": "muon",
-    "StochasticSGD": "sgd",
-    "create_optimizer": "factory",
-    "scaled_step": "base",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
-    return value
+__getattr__ = lazy_exports(
+    __name__,
+    adamw=("StochasticAdamW",),
+    base=("scaled_step",),
+    factory=("create_optimizer",),
+    muon=("StochasticMuon",),
+    sgd=("StochasticSGD",),
+)

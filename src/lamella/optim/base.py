@@ -79,12 +79,15 @@ class StochasticOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        weights = [param for group in self.param_groups for param in group["params"]]
+        compiling = torch.compiler.is_compiling()
+        if not compiling:  # a trace that read the groups would hold for one learning rate only
+            self._list_params()
+        weights = self._params
         grads = [param.grad for param in weights]
         if self._sharded:
             grads = [None if g is None else local_like(g, param) for g, param in zip(grads, weights, strict=True)]
             weights = [local(param) for param in weights]
-        if torch.compiler.is_compiling():
+        if compiling:
             _opaque_update(self._handle, weights, grads, grad_scale)
         else:
             self._update(weights, grads, grad_scale)
@@ -212,7 +215,11 @@ class StochasticOptimizer(torch.optim.Optimizer):
             if options[key] not in choices:
                 raise UserError(f"`{key}` must be {' or '.join(map(repr, choices))}, not {options[key]!r}.")
         super().add_param_group(param_group)
-        self._sharded = any(isinstance(param, DTensor) for group in self.param_groups for param in group["params"])
+        self._list_params()
+
+    def _list_params(self) -> None:
+        self._params: list[Tensor] = [param for group in self.param_groups for param in group["params"]]
+        self._sharded = any(issubclass(kind, DTensor) for kind in set(map(type, self._params)))
 
     def state_dict(self) -> dict[str, Any]:
         self._await_copies()
@@ -254,10 +261,11 @@ class StochasticOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._await_copies()
-        return super().__getstate__() | {"offload": self.offload, "_sharded": self._sharded}
+        return super().__getstate__() | {"offload": self.offload}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._list_params()
         self._register()
 
 

@@ -45,7 +45,7 @@ def first_index(param: Tensor) -> int:
 
 
 def whole_matrices(shard: Tensor, param: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
-    """Gather the last two dimensions of `shard`, a part of a tensor like `param`; also give the index that undoes it."""
+    """Gather the last two dimensions of `shard`, part of a tensor like `param`; also give the index to undo it."""
     tensor = sharded_like(shard, param)
     if not isinstance(tensor, DTensor):
         return shard, ()

@@ -1,0 +1,3 @@
+from tests.optim.support import device
+
+__all__ = ["device"]
