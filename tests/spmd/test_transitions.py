@@ -46,7 +46,7 @@ def pieces(whole, type_, n, sizes):
 
 def assemble(local, type_):
     everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, local.detach().cpu())
+    dist.all_gather_object(everyone, local.detach().cpu().clone())
     if type_ is V:
         return torch.stack(everyone)
     if isinstance(type_, S):

@@ -1,5 +1,20 @@
 """Typed collectives, and a checker that proves distributed gradients right."""
 
+from lamella.spmd import checker, rules
+from lamella.spmd.annotations import (
+    assert_parameter_types,
+    assert_type,
+    assert_type_like,
+    get_axis_local_type,
+    get_local_type,
+    get_partition_spec,
+    has_local_type,
+    maybe_get_axis_local_type,
+    mutate_type,
+    reinterpret_mesh,
+    reinterpret_no_grad,
+)
+from lamella.spmd.checker import typecheck
 from lamella.spmd.collectives import (
     all_gather,
     all_reduce,
@@ -12,7 +27,20 @@ from lamella.spmd.collectives import (
     shard,
     unshard,
 )
-from lamella.spmd.mesh import MeshAxis, current_mesh, set_current_mesh
+from lamella.spmd.dtensor import dtensor_placement_to_spmd_type, spmd_type_to_dtensor_placement
+from lamella.spmd.functions import (
+    register_autograd_function,
+    register_decomposition,
+    register_local_autograd_function,
+    register_rule,
+    with_rule,
+)
+from lamella.spmd.gradients import check_gradients
+from lamella.spmd.mesh import MeshAxis, current_mesh, fake_mesh, set_current_mesh
+from lamella.spmd.regions import Infer, is_type_checking, local, local_map, no_typecheck, shared_generator, trace
+from lamella.spmd.rulecheck import RuleCheckError, rulecheck
+from lamella.spmd.scalar import Scalar
+from lamella.spmd.twin import compare
 from lamella.spmd.types import (
     I,
     Invariant,
@@ -31,6 +59,7 @@ from lamella.spmd.types import (
 
 __all__ = [
     "I",
+    "Infer",
     "Invariant",
     "MeshAxis",
     "P",
@@ -38,7 +67,9 @@ __all__ = [
     "PartitionSpec",
     "R",
     "Replicate",
+    "RuleCheckError",
     "S",
+    "Scalar",
     "Shard",
     "SpmdType",
     "SpmdTypeError",
@@ -47,13 +78,44 @@ __all__ = [
     "all_gather",
     "all_reduce",
     "all_to_all",
+    "assert_parameter_types",
+    "assert_type",
+    "assert_type_like",
+    "check_gradients",
+    "checker",
+    "compare",
     "convert",
     "current_mesh",
+    "dtensor_placement_to_spmd_type",
+    "fake_mesh",
+    "get_axis_local_type",
+    "get_local_type",
+    "get_partition_spec",
+    "has_local_type",
     "invariant_to_replicate",
+    "is_type_checking",
+    "local",
+    "local_map",
+    "maybe_get_axis_local_type",
+    "mutate_type",
+    "no_typecheck",
     "redistribute",
     "reduce_scatter",
+    "register_autograd_function",
+    "register_decomposition",
+    "register_local_autograd_function",
+    "register_rule",
     "reinterpret",
+    "reinterpret_mesh",
+    "reinterpret_no_grad",
+    "rulecheck",
+    "rules",
     "set_current_mesh",
     "shard",
+    "shared_generator",
+    "spmd_type_to_dtensor_placement",
+    "trace",
+    "typecheck",
     "unshard",
+    "with_rule",
 ]

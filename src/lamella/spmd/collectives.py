@@ -9,8 +9,8 @@ from torch import Tensor
 from lamella.spmd import state
 from lamella.spmd.mesh import Axis, group_of
 from lamella.spmd.moves import Move, Side, Transition, Wire, sum_in_place
-from lamella.spmd.table import REDISTRIBUTIONS, find_row
-from lamella.spmd.types import AxisType, I, P, R, Shard, V, kind_of
+from lamella.spmd.table import REDISTRIBUTIONS, change, find_row
+from lamella.spmd.types import AxisType, I, P, R, Shard, V
 
 Sizes = Sequence[int] | None
 
@@ -22,11 +22,6 @@ class Options(TypedDict, total=False):
     out_dtype: torch.dtype | None  # by default `op_dtype` if that is given, else the operand's
     async_op: bool  # return at once; the first use of the result waits
     backward_options: dict[str, Any] | None  # the three above, for the backward
-
-
-def change(src: AxisType, dst: AxisType) -> str:
-    """The table's spelling of a change of type."""
-    return f"{kind_of(src).value}→{kind_of(dst).value}".replace("V", "X")
 
 
 def _wire(options: Any) -> Wire:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lamella.spmd.types import SpmdTypeError
 
@@ -144,3 +144,22 @@ def set_current_mesh(axes: MeshLike | None = None, *, local_axes: Sequence[Axis]
         yield
     finally:
         _current = outer
+
+
+@contextmanager
+def fake_mesh(*, rank: int = 0, **sizes: int) -> Iterator[DeviceMesh]:
+    """Be one rank of a mesh of any size, such as `fake_mesh(dp=64, tp=8)`, and make that the current mesh.
+
+    Collectives then return tensors of the right shape with meaningless values, which is all that types need.
+    """
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if dist.is_initialized():
+        raise RuntimeError("fake_mesh needs a process without a process group: use set_current_mesh on the real one")
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=math.prod(sizes.values()))
+    try:
+        device_mesh = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        with set_current_mesh(device_mesh):
+            yield device_mesh
+    finally:
+        dist.destroy_process_group()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lamella.spmd.types import SpmdTypeError
+from lamella.spmd.types import AxisType, SpmdTypeError, kind_of
 
 
 class Row(NamedTuple):
@@ -38,6 +38,11 @@ TRANSITIONS = {
 
 # For each change of type, the first operation that makes it and keeps the meaning.
 REDISTRIBUTIONS = {name.split()[1]: name.split()[0] for name, row in reversed(TRANSITIONS.items()) if row.keeps_meaning}
+
+
+def change(src: AxisType, dst: AxisType) -> str:
+    """The table's spelling of a change of type."""
+    return f"{kind_of(src).value}→{kind_of(dst).value}".replace("V", "X")
 
 
 def find_row(operation: str, change: str, expert_mode: bool) -> str:

@@ -1,0 +1,231 @@
+"""Types what the checker cannot see into: autograd Functions, custom operators and kernels."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch.autograd import Function
+
+from lamella.spmd import report, rules, state
+from lamella.spmd.inference import WHOLE, infer
+from lamella.spmd.tensor_type import UntypedError, set_type, tensors_in, type_of
+from lamella.spmd.types import SpmdTypeError
+
+if TYPE_CHECKING:
+    from lamella.spmd.checker import Checker
+
+F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound=type)
+
+
+class Call(NamedTuple):
+    name: str
+    run: Callable[[], Any]
+    args: tuple
+    kwargs: dict[str, Any]
+    bind: Callable[[], dict[str, Any]]  # the arguments by name, defaults included
+
+
+Typer = Callable[["Checker", Call], Any]
+
+
+def _by_rule(rule: Callable[..., Any], checker: "Checker", call: Call) -> Any:
+    arguments = call.bind()
+    parameters = inspect.signature(rule).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    if unknown := [name for name in names if name not in arguments]:
+        raise SpmdTypeError(f"the rule of {call.name} asks for {unknown}, but the arguments are {list(arguments)}")
+    named = {name: arguments[name] for name in names}
+    checker.used.clear()
+    with checker.pause():
+        if len(names) == len(parameters):
+            typed = rule(**named)
+            used = checker.used | set(map(id, tensors_in(typed)))
+            result = call.run()
+            rules.output(result, typed)
+        else:
+            result = call.run()
+            rule(result, **named)
+            used = checker.used
+    if unused := [name for name, value in arguments.items() if not used.issuperset(map(id, tensors_in(value)))]:
+        raise SpmdTypeError(
+            f"the rule of {call.name} does not account for {', '.join(unused)}",
+            "pass it to a function of spmd.rules, to spmd.assert_type or to rules.ignore",
+        )
+    if untyped := [index for index, tensor in enumerate(tensors_in(result)) if type_of(tensor) is None]:
+        raise SpmdTypeError(f"the rule of {call.name} gives no type to the outputs {untyped}", "return one for each")
+    return result
+
+
+def _as_local(checker: "Checker", call: Call) -> Any:
+    with checker.pause():
+        values = [checker.value(tensor) for tensor in tensors_in((call.args, call.kwargs))]
+        type_ = infer(values, [[WHOLE] * value.ndim for value in values], (), (), checker.scope())
+        result = call.run()
+    for tensor in tensors_in(result):
+        set_type(tensor, type_)
+    return result
+
+
+def _by_decomposition(reference: Callable[..., Any], checker: "Checker", call: Call) -> Any:
+    # On copies and with its own random numbers, so that the real call never knows.
+    def copied(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            with checker.pause():
+                copy = value.detach().clone().requires_grad_(value.requires_grad)
+            set_type(copy, checker.find_type(value))
+            return copy
+        return value
+
+    devices = {tensor.device for tensor in tensors_in(call.args) if tensor.is_cuda}
+    with torch.random.fork_rng(devices), checker.inside_function(), torch.no_grad():
+        expected = reference(*map(copied, call.args), **call.kwargs)
+    with checker.pause():
+        result = call.run()
+        rules.output(result, expected)
+    return result
+
+
+def _by_looking_inside(checker: "Checker", call: Call) -> Any:
+    with checker.inside_function():
+        result = call.run()
+    with checker.pause():
+        for tensor in tensors_in(result):
+            if type_of(tensor) is None and tensor._base is not None and tensor._base.shape == tensor.shape:
+                set_type(tensor, type_of(tensor._base))  # an input that was returned as it came
+    return result
+
+
+def _as_identity(checker: "Checker", call: Call) -> Any:
+    with checker.pause():
+        result = call.run()
+    for source, tensor in zip(tensors_in(call.args), tensors_in(result), strict=False):
+        set_type(tensor, checker.find_type(source))
+    return result
+
+
+def without_rule(checker: "Checker", call: Call) -> Any:
+    raise UntypedError(
+        f"{call.name} has no rule, and its backward may do anything",
+        "give it a `spmd_typecheck` made of spmd.rules, or use spmd.register_local_autograd_function or "
+        "spmd.register_decomposition",
+    )
+
+
+# Keyed by Function class, by an operator's name, or for PyTorch's own Functions by class name.
+_TYPERS: dict[Any, Typer] = {
+    "BackwardHookFunction": _as_identity,
+    "RegisterPostBackwardFunction": _as_identity,
+    "CheckpointFunction": _by_looking_inside,
+}
+
+
+def _typer_of(rule: Callable[..., Any]) -> Typer:
+    return _by_looking_inside if rule is rules.look_inside else functools.partial(_by_rule, rule)
+
+
+def _key(target: Any) -> Any:
+    if isinstance(target, type):
+        return target.__name__ if target.__module__.startswith("torch.") else target
+    operator = getattr(target, "_opoverload", target)
+    return ".".join(str(operator).split(".")[:2])
+
+
+def find_typer(target: Any) -> Typer | None:
+    rule = getattr(target, "spmd_typecheck", None) if inspect.isclass(target) or inspect.isfunction(target) else None
+    return _TYPERS.get(_key(target)) or (rule and _typer_of(rule))
+
+
+def register_rule(target: Any, rule: Callable[..., Any]) -> None:
+    """Give a rule to a `torch.library` operator, or to a Function that you cannot edit."""
+    _TYPERS[_key(target)] = _typer_of(rule)
+
+
+def register_autograd_function(cls: C) -> C:
+    """Confirm that a Function has a `spmd_typecheck`, which is found without this too."""
+    if not hasattr(cls, "spmd_typecheck"):
+        raise TypeError(f"{cls.__name__} has no spmd_typecheck: define one, or use register_local_autograd_function")
+    return cls
+
+
+def register_local_autograd_function(cls: C) -> C:
+    """Declare that a Function does not communicate. It is then typed like any nonlinear operation."""
+    _TYPERS[_key(cls)] = _as_local
+    return cls
+
+
+def register_decomposition(cls: Any, ref_impl: Callable[..., Any] | None = None) -> Any:
+    """Type a Function as `ref_impl`, which computes the same in plain PyTorch. Without `ref_impl`, a decorator."""
+    if ref_impl is None:
+        return functools.partial(register_decomposition, cls)
+    _TYPERS[_key(cls)] = functools.partial(_by_decomposition, ref_impl)
+    return ref_impl
+
+
+def bind(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def run_typed(checker: "Checker", typer: Typer, call: Call) -> Any:
+    results = []
+
+    def run() -> Any:
+        results.append(call.run())
+        return results[0]
+
+    try:
+        typer(checker, call._replace(run=run))
+    except SpmdTypeError as error:
+        if error.filename or not checker.passes_over(error):
+            report.locate(error, report.describe_call(call.name, call.args, call.kwargs))
+            raise
+        if not results:
+            with checker.pause():
+                run()
+    checker.finish(call.name, call.args, call.kwargs, results[0])
+    return results[0]
+
+
+def with_rule(rule: Callable[..., Any]) -> Callable[[F], F]:
+    """Type a plain function by `rule`, however it computes its result."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def typed(*args: Any, **kwargs: Any) -> Any:
+            if state.checker is None or not state.checker.is_checking():
+                return function(*args, **kwargs)
+            run = functools.partial(function, *args, **kwargs)
+            call = Call(function.__name__, run, args, kwargs, lambda: bind(function, args, kwargs))
+            return run_typed(state.checker, _typer_of(rule), call)
+
+        # torch.compile caches by code object, and would count every decorated function against one limit.
+        typed.__code__ = typed.__code__.replace(co_name=function.__name__)
+        typed.spmd_typecheck = rule  # type: ignore[attr-defined]
+        return cast(F, typed)
+
+    return decorate
+
+
+def forward_arguments(cls: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    if cls.setup_context is not Function.setup_context:
+        return bind(cls.forward, args, kwargs)
+    return bind(functools.partial(cls.forward, None), args, kwargs)
+
+
+def operator_arguments(operator: Any, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    operator = getattr(operator, "_opoverload", operator)
+    schema = getattr(operator, "default", operator)._schema.arguments
+    return {a.name: args[at] if at < len(args) else kwargs.get(a.name, a.default_value) for at, a in enumerate(schema)}
+
+
+def apply_function(checker: "Checker", cls: Any, run: Callable[[], Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    typer = find_typer(cls)
+    if typer is None and any(hasattr(tensor, "placements") for tensor in tensors_in(args)):
+        with checker.pause():
+            return run()
+    call = Call(cls.__name__, run, args, kwargs, lambda: forward_arguments(cls, args, kwargs))
+    return run_typed(checker, typer or without_rule, call)

@@ -1,0 +1,105 @@
+"""Checks where gradients start (the loss) and where they end (the optimizer)."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from lamella.spmd import state
+from lamella.spmd.agreement import require_equal
+from lamella.spmd.dtensor import placement_kinds
+from lamella.spmd.report import describe, located
+from lamella.spmd.tensor_type import TensorType, UntypedError, set_type, tensors_in, type_of
+from lamella.spmd.transitions import mismatch
+from lamella.spmd.types import I, P, R, SpmdTypeError, V
+
+if TYPE_CHECKING:
+    from lamella.spmd.checker import Checker
+
+_LOSS_FIXES = {
+    R: "spmd.convert(loss, {0}, src=R, dst=P), or reduce to I in place of R where it is summed",
+    V: "spmd.reinterpret(loss, {0}, src=V, dst=P) if the loss is the sum of the ranks' losses",
+}
+
+
+def check_roots(checker: "Checker", outputs: Any, gradients: Any) -> None:
+    roots = tensors_in(outputs)
+    given = gradients if isinstance(gradients, list | tuple) else [gradients] * len(roots)
+    for root, gradient in zip(roots, given, strict=False):
+        type_ = type_of(root)
+        if gradient is None and type_ is None and checker.strict and not hasattr(root, "placements"):
+            raise UntypedError("the loss has no type", "compute it under the checker, or spmd.assert_type it")
+        for axis, kind in type_.all_kinds().items() if type_ else ():
+            if gradient is None and kind in _LOSS_FIXES:
+                effect = f"counted {axis.size()} times" if kind is R else "a different number on each rank"
+                raise SpmdTypeError(
+                    f"backward() needs a loss that is I or P, but it is {kind} on {axis}: it would be {effect}",
+                    _LOSS_FIXES[kind].format(axis),
+                )
+            actual, wanted = (type_of(gradient) or TensorType()).kind(axis), kind.backward_type()
+            if actual is not None and actual is not wanted and (wanted is P or actual not in (R, I)):
+                raise mismatch(axis, actual, wanted, f"the gradient given for an output that is {kind}")
+
+
+def type_gradient(checker: "Checker", tensor: Tensor, gradient: Tensor | None) -> None:
+    """Called when `.grad` is read."""
+    if gradient is None or type_of(gradient) is not None or (type_ := checker.find_type(tensor)) is None:
+        return
+    fresh = type_.gradient()
+    if hasattr(gradient, "placements"):
+        fresh = TensorType(fresh.kinds | placement_kinds(gradient), fresh.shards)
+    set_type(gradient, fresh)
+    if P not in fresh.kinds.values() or not tensor.requires_grad or id(tensor) in checker.watched:
+        return
+
+    def summed_axes() -> list[Any]:
+        now = type_of(tensor.grad)
+        return [axis for axis, kind in fresh.kinds.items() if now and kind is P and now.kind(axis) is not P]
+
+    def forget_sum() -> None:
+        if summed_axes():
+            set_type(tensor.grad, None)
+
+    def before_accumulating(_: Tensor) -> None:
+        held: Any = tensor.grad
+        if (axes := summed_axes()) and not (held.is_meta or is_fake(held)) and held.any():
+            raise SpmdTypeError(
+                f"a gradient that is P on {axes[0]} is being added to one that has already been summed",
+                "sum once, after the last backward of the step, and zero the gradients between steps",
+            )
+        forget_sum()
+
+    checker.watched.add(id(tensor))
+    checker.cleanup.callback(tensor.register_hook(before_accumulating).remove)
+    checker.cleanup.callback(forget_sum)
+
+
+@located
+def check_gradients(parameters: Iterable[Tensor | tuple[str, Tensor]]) -> None:
+    """Require that no gradient still waits for its sum. Under the checker, every `optimizer.step()` does this."""
+    checker = state.checker
+    if checker is None:
+        return
+    with checker.pause():
+        for entry in parameters:
+            name, parameter = entry if isinstance(entry, tuple) else (checker.name_of(entry), entry)
+            if (gradient := parameter.grad) is None:
+                continue
+            type_gradient(checker, parameter, gradient)
+            subject = f"the gradient of {name or describe(parameter)}"
+            own, found = checker.find_type(parameter) or TensorType(), type_of(gradient) or TensorType()
+            for axis, kind in (placement_kinds(gradient) | found.kinds).items():
+                if kind is P:
+                    raise SpmdTypeError(
+                        f"{subject} is still P on {axis}: each rank would step with its own part, and the copies drift",
+                        f"spmd.all_reduce(p.grad, {axis}, src=P, dst=R, inplace=True) before the step, or type the "
+                        f"parameter I and use spmd.convert(p, {axis}, src=I, dst=R)",
+                    )
+                if kind is V and own.kind(axis) in (R, I):
+                    raise SpmdTypeError(
+                        f"{subject} differs between the ranks of {axis}, though the parameter must not",
+                        "scale gradients only by values that are equal on all ranks, such as a global norm",
+                    )
+            if checker.numeric:
+                require_equal(gradient, subject)

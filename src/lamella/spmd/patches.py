@@ -1,0 +1,152 @@
+"""Reaches the parts of PyTorch that a function mode does not see. All of it is undone when the checker stops."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch._functorch import vmap
+from torch.autograd.function import _SingleLevelFunction
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from lamella.spmd import dtensor
+from lamella.spmd.functions import Call, apply_function, run_typed
+from lamella.spmd.gradients import check_gradients
+from lamella.spmd.mesh import MeshAxis
+from lamella.spmd.tensor_type import set_type, type_of
+from lamella.spmd.types import V
+
+if TYPE_CHECKING:
+    from lamella.spmd.checker import Checker
+
+
+def _replace(checker: "Checker", owner: Any, name: str, value: Any) -> None:
+    if name in vars(owner):
+        checker.cleanup.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        checker.cleanup.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def _watch_functions(checker: "Checker") -> None:
+    # Below `Function.apply`, so that an alias such as `gelu = Gelu.apply` is seen too.
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        run = functools.partial(super(_SingleLevelFunction, cls).apply, *args, **kwargs)  # type: ignore[attr-defined]
+        return apply_function(checker, cls, run, args, kwargs) if checker.is_checking() else run()
+
+    _replace(checker, _SingleLevelFunction, "apply", classmethod(apply))
+
+
+def _watch_backward(checker: "Checker") -> None:
+    engine = torch.autograd._engine_run_backward
+
+    # The mode is off while it handles `backward()`, and has to be on to see hooks that sum gradients.
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        if not checker.in_backward or checker.is_on_stack():
+            return engine(*args, **kwargs)
+        with checker:
+            return engine(*args, **kwargs)
+
+    _replace(checker, torch.autograd, "_engine_run_backward", run_backward)
+
+
+def _watch_optimizers(checker: "Checker") -> None:
+    was_paused = []
+
+    def before(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str, Any]) -> Any:
+        parameters = [
+            entry
+            for group in optimizer.param_groups
+            for entry in (
+                zip(group["param_names"], group["params"], strict=True) if "param_names" in group else group["params"]
+            )
+        ]
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        paused = checker.paused
+
+        def checked_closure() -> Any:
+            with checker.setting(paused=paused):
+                loss = closure()
+                check_gradients(parameters)
+            return loss
+
+        if not paused and not callable(closure):
+            check_gradients(parameters)
+        # With whole gradients, an update keeps every parameter's type.
+        was_paused.append(paused)
+        checker.paused = True
+        return (args[:1], kwargs | {"closure": checked_closure}) if callable(closure) and not paused else None
+
+    def after(*_: Any) -> None:
+        checker.paused = was_paused.pop()
+
+    checker.cleanup.callback(register_optimizer_step_pre_hook(before).remove)
+    checker.cleanup.callback(register_optimizer_step_post_hook(after).remove)
+
+
+def _watch_dtensor(checker: "Checker") -> None:
+    from torch.distributed.tensor import DTensor
+
+    def watched(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+        def typer(checker: "Checker", call: Call) -> Any:
+            with checker.pause():
+                return handler(checker, call.run, *call.args, **call.kwargs)
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            run = functools.partial(original, *args, **kwargs)
+            if not checker.is_checking():
+                return run()
+            return run_typed(checker, typer, Call(original.__name__, run, args, kwargs, dict))
+
+        return method
+
+    _replace(checker, DTensor, "to_local", watched(DTensor.to_local, dtensor.to_local))
+    _replace(checker, DTensor, "full_tensor", watched(DTensor.full_tensor, dtensor.full_tensor))
+    _replace(checker, DTensor, "from_local", staticmethod(watched(DTensor.from_local, dtensor.from_local)))
+
+
+def _watch_vmap(checker: "Checker") -> None:
+    add, remove = vmap._add_batch_dim, vmap._remove_batch_dim
+    # Inside vmap the batch dimension is hidden, so the axes that shard it are checked locally.
+    hidden: dict[int, tuple[MeshAxis, ...]] = checker.vmapped_axes
+
+    def add_batch_dim(x: Tensor, dim: int, level: int) -> Tensor:
+        with checker.pause():
+            result = add(x, dim, level)
+            if (type_ := checker.find_type(x)) is not None:
+                if dim in type_.shards:
+                    hidden[level] = type_.shards[dim]
+                shards = {at - (at > dim): axes for at, axes in type_.shards.items() if at != dim}
+                set_type(result, replace(type_, shards=shards, live=checker.is_live(x)))
+        return result
+
+    def remove_batch_dim(x: Tensor, level: int, size: int, dim: int) -> Tensor:
+        with checker.pause():
+            result = remove(x, level, size, dim)
+            if (type_ := type_of(x)) is not None:
+                dim %= result.ndim
+                shards = {at + (at >= dim): axes for at, axes in type_.shards.items()}
+                if axes := tuple(axis for axis in hidden.get(level, ()) if type_.kind(axis) is V):
+                    shards[dim] = axes
+                set_type(result, replace(type_, shards=shards))
+        return result
+
+    leave = vmap._vmap_decrement_nesting
+
+    def leave_level() -> int:
+        level = leave()
+        hidden.pop(level, None)
+        return level
+
+    _replace(checker, vmap, "_add_batch_dim", add_batch_dim)
+    _replace(checker, vmap, "_remove_batch_dim", remove_batch_dim)
+    _replace(checker, vmap, "_vmap_decrement_nesting", leave_level)
+
+
+def install(checker: "Checker") -> None:
+    # Types live on real tensors, so compiled code runs eagerly while it is checked.
+    checker.cleanup.enter_context(torch.compiler.set_stance("force_eager"))
+    for watch in (_watch_functions, _watch_backward, _watch_optimizers, _watch_dtensor, _watch_vmap):
+        watch(checker)

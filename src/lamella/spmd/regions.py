@@ -1,0 +1,122 @@
+"""Stretches of code that are checked differently."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from lamella.spmd import mesh, state
+from lamella.spmd.annotations import assert_type
+from lamella.spmd.mesh import Axis, MeshAxis
+from lamella.spmd.types import SpmdTypeError
+
+Infer = ...  # in `in_types` and `out_types`: take whatever type the value has
+
+
+def is_type_checking() -> bool:
+    return state.checker is not None and state.checker.is_checking()
+
+
+def _axes(axes: tuple[Axis, ...]) -> frozenset[MeshAxis]:
+    return frozenset(part for axis in axes for part in mesh.factors(axis))
+
+
+def local(*axes: Axis) -> AbstractContextManager[None]:
+    """Check these axes, or all, in local mode only. What comes out is V until its sharding is asserted."""
+    if state.checker is None:
+        return nullcontext()
+    if not axes:
+        return state.checker.setting(local=True)
+    return state.checker.setting(local_axes=state.checker.local_axes | _axes(axes))
+
+
+def shared_generator(*axes: Axis) -> AbstractContextManager[None]:
+    """Say that the ranks of these axes draw the same random numbers. Real ranks are asked, whatever is said."""
+    if state.checker is None:
+        return nullcontext()
+    return state.checker.setting(shared_generators=state.checker.shared_generators | _axes(axes))
+
+
+def _assert_tree(values: Any, types: Any) -> None:
+    if types is Infer or types is None:
+        return
+    if isinstance(values, Tensor):
+        assert_type(values, types)
+    elif isinstance(values, dict) and isinstance(types, dict) and values.keys() == types.keys():
+        for key, value in values.items():
+            _assert_tree(value, types[key])
+    elif isinstance(values, list | tuple) and isinstance(types, list | tuple) and len(values) == len(types):
+        for pair in zip(values, types, strict=True):
+            _assert_tree(*pair)
+    elif values is not None:
+        raise SpmdTypeError(
+            f"the types {types} do not mirror the {type(values).__name__} that they describe",
+            "give one entry for each value, and None for one that is not a tensor",
+        )
+
+
+def _bounded(region: Callable[[], AbstractContextManager], in_types: Any, out_types: Any) -> Callable[..., Any]:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def bounded(*args: Any, **kwargs: Any) -> Any:
+            if not is_type_checking():
+                return function(*args, **kwargs)
+            _assert_tree(args, in_types)
+            with region():
+                result = function(*args, **kwargs)
+            _assert_tree(result, out_types)
+            return result
+
+        return bounded
+
+    return decorate
+
+
+def local_map(in_types: Any = Infer, out_types: Any = Infer) -> Callable[..., Any]:
+    """Decorate a function to be checked in local mode, between types asserted for its arguments and its result."""
+    return _bounded(local, in_types, out_types)
+
+
+class _Unchecked:
+    """Both a context manager and a decorator."""
+
+    def __init__(self, in_types: Any, out_types: Any) -> None:
+        self.in_types = in_types
+        self.out_types = out_types
+        self.outer = False
+
+    def __enter__(self) -> None:
+        if state.checker is not None:
+            self.outer, state.checker.paused = state.checker.paused, True
+
+    def __exit__(self, *_: object) -> None:
+        if state.checker is not None:
+            state.checker.paused = self.outer
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return _bounded(no_typecheck, self.in_types, self.out_types)(function)
+
+
+def no_typecheck(fn: Callable[..., Any] | None = None, /, *, in_types: Any = Infer, out_types: Any = Infer) -> Any:
+    """Stop checking, in a `with` block or in a function. What is made there is untyped, unless `out_types` types it."""
+    region = _Unchecked(in_types, out_types)
+    return region if fn is None else region(fn)
+
+
+@contextmanager
+def trace(enabled: bool = True) -> Iterator[list[str]]:
+    """Log each checked operation with its types, to stderr and to the list that this yields."""
+    lines: list[str] = []
+
+    def log(line: str) -> None:
+        lines.append(line)
+        print(line, file=sys.stderr)
+
+    outer, state.log = state.log, log if enabled else None
+    try:
+        yield lines
+    finally:
+        state.log = outer

@@ -1,0 +1,127 @@
+"""Type-only operations, from which a Function, a custom operator or a kernel composes its rule.
+
+@staticmethod
+def spmd_typecheck(*, x, weight, group):
+    y = rules.einsum("mk,nk->mn", x, weight, linear_in=(0, 1))
+    return rules.all_reduce(y, group, dst=I)
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from lamella.spmd import state
+from lamella.spmd.inference import infer
+from lamella.spmd.mesh import Axis
+from lamella.spmd.signatures import read_equation
+from lamella.spmd.table import change, find_row
+from lamella.spmd.tensor_type import TensorType, Value, set_type
+from lamella.spmd.transitions import type_transition
+from lamella.spmd.types import AxisType, P, SpmdTypeError, V
+
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "convert",
+    "einsum",
+    "ignore",
+    "look_inside",
+    "output",
+    "reduce_scatter",
+    "reinterpret",
+]
+
+Operand = Tensor | Value
+
+
+def look_inside() -> None:
+    """As a Function's `spmd_typecheck`: check what its forward runs. For one whose backward only recomputes that."""
+
+
+def ignore(*tensors: Tensor | None) -> None:
+    """Say that these inputs have no bearing on the types."""
+    if state.checker is not None:
+        state.checker.used.update(map(id, tensors))
+
+
+def _read(operand: Operand) -> Value:
+    if state.checker is None:
+        raise SpmdTypeError("spmd.rules works only in a rule, which the checker calls")
+    if isinstance(operand, Value):
+        return operand
+    ignore(operand)
+    return state.checker.value(operand)
+
+
+def output(out: Any, typed: Any) -> None:
+    """Give the real outputs the types that the rule derived. None stands for an output that is not a tensor."""
+    if isinstance(out, list | tuple):
+        if not isinstance(typed, list | tuple) or isinstance(typed, Value) or len(typed) != len(out):
+            raise SpmdTypeError(f"the rule must give one type for each of the {len(out)} outputs")
+        for pair in zip(out, typed, strict=True):
+            output(*pair)
+    elif isinstance(out, Tensor) and typed is not None:
+        if not isinstance(typed, Operand):
+            raise SpmdTypeError(f"the rule gives a {type(typed).__name__} for an output that is one tensor")
+        value = _read(typed)
+        if value.ndim != out.ndim:
+            raise SpmdTypeError(f"the rule gives {value.ndim} dimensions to an output that has {out.ndim}")
+        set_type(out, replace(value.type, live=value.live and out.is_floating_point()))
+
+
+def _result(type_: TensorType, ndim: int, out: Tensor | None) -> Value:
+    value = Value(type_, (-1,) * ndim, type_.live)
+    output(out, value)
+    return value
+
+
+def einsum(
+    equation: str, *operands: Operand, linear_in: Sequence[int | Sequence[int]] = (), out: Tensor | None = None
+) -> Value:
+    """The type of a computation whose dimensions relate as in `equation`.
+
+    A sharded label that the output lacks is summed over, and gives P. `_` is a dimension that may not be sharded.
+    `linear_in` lists the operands that may be P: `(0, 1)` either one, as in a product; `((0, 1),)` both, as in a sum.
+    """
+    values = [_read(operand) for operand in operands]
+    labels, kept = read_equation(equation, [value.ndim for value in values])
+    linear = [(group,) if isinstance(group, int) else sorted(group) for group in linear_in]
+    return _result(infer(values, labels, kept, linear, state.checker.scope()), len(kept), out)
+
+
+def _transition(operation: str, x: Operand, axis: Axis, src: AxisType, dst: AxisType, out: Tensor | None) -> Value:
+    value = _read(x)
+    if src == dst and operation in ("convert", "reinterpret"):
+        return _result(value.type, value.ndim, out)
+    row = find_row(operation, change(src, dst), expert_mode=True)
+    ndim = value.ndim
+    if operation in ("all_gather", "reduce_scatter", "convert"):
+        ndim += (src is V and operation != "reduce_scatter") - (dst is V)
+    return _result(type_transition(row, value, axis, src, dst, ndim, 0, state.checker.scope()), ndim, out)
+
+
+def all_reduce(x: Operand, axis: Axis, *, src: AxisType = P, dst: AxisType, out: Tensor | None = None) -> Value:
+    return _transition("all_reduce", x, axis, src, dst, out)
+
+
+def all_gather(x: Operand, axis: Axis, *, src: AxisType = V, dst: AxisType, out: Tensor | None = None) -> Value:
+    return _transition("all_gather", x, axis, src, dst, out)
+
+
+def reduce_scatter(x: Operand, axis: Axis, *, src: AxisType = P, dst: AxisType = V, out: Tensor | None = None) -> Value:
+    return _transition("reduce_scatter", x, axis, src, dst, out)
+
+
+def all_to_all(x: Operand, axis: Axis, *, src: AxisType = V, dst: AxisType = V, out: Tensor | None = None) -> Value:
+    return _transition("all_to_all", x, axis, src, dst, out)
+
+
+def convert(x: Operand, axis: Axis, *, src: AxisType, dst: AxisType, out: Tensor | None = None) -> Value:
+    return _transition("convert", x, axis, src, dst, out)
+
+
+def reinterpret(x: Operand, axis: Axis, *, src: AxisType, dst: AxisType, out: Tensor | None = None) -> Value:
+    return _transition("reinterpret", x, axis, src, dst, out)

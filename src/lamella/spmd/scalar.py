@@ -1,0 +1,82 @@
+"""Python numbers that carry a type, such as a rank's own count of tokens."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from lamella.spmd.inference import Linearity, Scope, infer
+from lamella.spmd.mesh import Axis, MeshAxis
+from lamella.spmd.report import located
+from lamella.spmd.signatures import EITHER, FIRST, together
+from lamella.spmd.tensor_type import CONSTANT, TensorType, Value, parse, type_of
+from lamella.spmd.types import AxisType, Kind
+
+
+class Scalar:
+    """A number that the checker treats as an operand of the given type. To everything else it is an int or a float."""
+
+    _spmd_type: TensorType
+
+    def __new__(cls, value: float, spmd_type: Mapping[Axis, AxisType]) -> Any:
+        if torch.compiler.is_compiling():
+            return value
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise TypeError(f"a Scalar holds an int or a float, not {value!r}")
+        return _typed(value, TensorType(parse(spmd_type, 0).kinds, constant=True))
+
+    @property
+    def value(self) -> float:
+        return self.real  # type: ignore[attr-defined]
+
+    @property
+    def local_type(self) -> dict[MeshAxis, Kind]:
+        return dict(self._spmd_type.kinds)
+
+    def __neg__(self) -> "Scalar":
+        return _typed(-self.value, self._spmd_type)
+
+    def __repr__(self) -> str:
+        return f"Scalar({self.value}, {self._spmd_type})"
+
+
+class _Int(Scalar, int):
+    pass
+
+
+class _Float(Scalar, float):
+    pass
+
+
+def _typed(value: Any, type_: TensorType) -> Scalar:
+    scalar: Any = int.__new__(_Int, value) if isinstance(value, int) else float.__new__(_Float, value)
+    scalar._spmd_type = type_
+    return scalar
+
+
+def _arithmetic(function: Callable[[Any, Any], Any], linear: Linearity, reflected: bool) -> Callable[..., Any]:
+    def method(self: Scalar, other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        operands: Any = (other, self) if reflected else (self, other)
+        values = [Value(type_of(operand) or CONSTANT, (), False) for operand in operands]
+        type_ = infer(values, [(), ()], (), linear, Scope(True, True, (), False))
+        return _typed(function(operands[0].real, operands[1].real), type_)
+
+    method.__name__ = function.__name__
+    return located(method)
+
+
+_LINEARITY = {
+    "add": together(2),
+    "sub": together(2),
+    "mul": EITHER,
+    "truediv": FIRST,
+    "floordiv": (),
+    "mod": (),
+    "pow": (),
+}
+for _name, _linear in _LINEARITY.items():
+    setattr(Scalar, f"__{_name}__", _arithmetic(getattr(operator, _name), _linear, reflected=False))
+    setattr(Scalar, f"__r{_name}__", _arithmetic(getattr(operator, _name), _linear, reflected=True))

@@ -1,0 +1,328 @@
+"""The rules for ordinary operations, in local and in global mode."""
+
+import copy
+import io
+import threading
+import traceback
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lamella import spmd
+from lamella.spmd import I, P, PartitionSpec, R, S, SpmdTypeError, V
+from tests.spmd.conftest import on, typed
+
+
+def index():
+    return typed(R, 2, dtype=torch.int64)
+
+
+def dead(type_):
+    return typed(type_, grad=False)
+
+
+# An operation, the types of its operands, and the type of its result or words from its error.
+LOCAL = [
+    (lambda a, b: a * b, (R, R), R),
+    (lambda a, b: a * b + 1, (I, I), I),
+    (lambda a, b: a @ b, (V, R), V),
+    (lambda a, b: a + b, (I, R), r"convert\(x, tp, src=I, dst=R\)"),
+    (lambda a, b: a * b, (V, I), "nothing would sum"),
+    (lambda a, b: a * b, (P, I), "nothing would sum"),
+    (lambda a: a * dead(R), (I,), I),
+    (lambda a: a * dead(I), (R,), R),
+    (lambda a: a * dead(I), (V,), V),
+    (lambda a: a * dead(V), (I,), "nothing would sum"),
+    (lambda: dead(I) * dead(R), (), R),
+    (lambda: dead(I) * dead(I), (), I),
+    (lambda a, b: torch.cat([a - b, -a]).sum(0).mean().double(), (P, P), P),
+    (lambda a, b: sum([a, b]).T[1:].cumsum(0).clone() / 2, (P, P), P),
+    (lambda a, b: a + b, (P, R), "count 2 times"),
+    (lambda a, b: torch.stack([a, b]), (P, R), "count 2 times"),
+    (lambda a: a + 1, (P,), "not linear"),
+    (lambda a: 1 - a, (P,), "not linear"),
+    (lambda a, b: torch.einsum("ij,jk", b, a * b) / b, (P, R), P),
+    (lambda a, b: a * b, (P, P), "product of sums"),
+    (lambda a, b: a * b, (P, V), "reduce_scatter"),
+    (lambda a, b: b / a, (P, R), "not linear"),
+    (lambda a: 1 / a, (P,), "not linear"),
+    (lambda a: F.gelu(a), (P,), r"all_reduce\(x, tp, src=P, dst=R\)"),
+    (lambda a, b: torch.addmm(a, a, b), (P, R), P),
+    (lambda a, b: torch.addmm(b, a, b), (P, R), "count 2 times"),
+    (lambda a, b: F.linear(a, b, b[0]), (P, R), "count 2 times"),
+    (lambda a: a.masked_fill(dead(R) > 0, 0), (P,), P),
+    (lambda a: a.masked_fill(dead(R) > 0, 1), (P,), "not linear"),
+    (lambda a: F.pad(a, (1, 1), value=2.0), (P,), "not linear"),
+    (lambda a: a // 2, (P,), "not linear"),
+    (lambda a: torch.div(a, 2, rounding_mode="floor"), (P,), "not linear"),
+    (lambda a: a.view(torch.int32), (P,), "not linear"),
+    (lambda a: a.view(torch.bfloat16), (P,), "not linear"),
+    (lambda a: a.long(), (P,), "not linear"),
+    (lambda a: a.to(torch.bool), (P,), "not linear"),
+    (lambda a: a.to(torch.bfloat16), (P,), P),
+    (lambda a: a[0], (P,), P),
+    (lambda a, b: F.linear(a, b), (P, R), P),
+    (lambda a: a.index_select(0, index())[index()], (P,), P),
+    (lambda a: F.embedding(index(), a), (P,), P),
+    (lambda a: a[typed(V, 2, dtype=torch.int64)], (P,), "never meet"),
+    (lambda a: torch.ops.aten.mul.Tensor(a, 2), (P,), P),
+    (lambda a: torch.ones_like(a), (P,), R),
+    (lambda a: a.new_zeros(2) + torch.arange(2), (V,), R),
+    (lambda a: a + torch.randn(4), (R,), "no type"),
+    (lambda a: a + torch.empty_like(a), (R,), "no type"),
+    (lambda a: torch.empty(4, 4).copy_(a), (P,), P),
+    (lambda: torch.empty(4).fill_(2), (), R),
+    (lambda a: dead(R).add_(a), (V,), V),
+    (lambda a: torch.zeros(4, 4).add_(a), (I,), I),
+    (lambda a: dead(I).mul_(dead(R)), (I,), I),
+    (lambda a, b: (a * 1).add_(b), (R, V), "in place"),
+    (lambda a: dead(R).mul_(a), (P,), "in place"),
+    (lambda: torch.add(dead(P), dead(P), out=dead(R)), (), "in place"),
+    (lambda: torch.add(dead(V), dead(R), out=dead(R)), (), V),
+    (lambda: torch._foreach_add([dead(R), dead(V)], [dead(R), dead(R)])[1], (), V),
+    (lambda: torch._foreach_add_([dead(R), dead(R)], [dead(R), dead(P)]), (), "count 2 times"),
+    (lambda a: F.dropout(a), (R,), "shared_generator"),
+    (lambda a: torch.randn_like(a), (I,), "shared_generator"),
+    (lambda a: F.scaled_dot_product_attention(a, a, a, dropout_p=0.1), (I,), "shared_generator"),
+    (lambda a: F.dropout(a), (V,), V),
+    (lambda a: F.dropout(F.dropout(a, 0.0), training=False), (P,), P),
+    (lambda a: a * spmd.Scalar(2.0, {"tp": V}), (R,), V),
+    (lambda a: a / (1 + spmd.Scalar(2, {"tp": V})), (P,), "never meet"),
+    (lambda a: a / spmd.Scalar(2, {"tp": P}), (R,), "not linear"),
+    (lambda: torch.full((2,), -spmd.Scalar(2, {"tp": V})), (), V),
+    (lambda a: spmd.all_reduce(a, "tp", dst=I), (V,), I),
+    (lambda a: spmd.all_reduce(a, "tp", dst=R), (R,), "multiply it by 2"),
+    (lambda a: spmd.reduce_scatter(a, "tp", dst=S(0)), (I,), "multiply it by 2"),
+    (lambda a: spmd.all_gather(a, "tp", dst=R), (P,), "is P on tp, not V"),
+    (lambda a: spmd.invariant_to_replicate(a, "tp"), (R,), "pass src=R"),
+    (lambda a: spmd.redistribute(a, "tp", src=R, dst=R), (P,), "is P on tp, not R"),
+]
+
+GLOBAL = [
+    (lambda a, b: F.linear(a, b), (R, S(0)), S(1)),
+    (lambda a, b: F.linear(a, b), (S(1), S(1)), P),
+    (lambda a, b: a @ b, (S(1), R), "not sharded alike"),
+    (lambda a, b: a @ b, (S(0), S(1)), "diagonal"),
+    (lambda a, b: a + b, (S(0), R), "not sharded alike"),
+    (lambda a, b: a + b[0], (S(0), R), S(0)),
+    (lambda a: a.sum(0), (S(0),), P),
+    (lambda a: a.sum(0), (S(1),), S(0)),
+    (lambda a: a.mean(), (S(0),), "global count"),
+    (lambda a: a.softmax(-1), (S(1),), r"all_gather\(x, tp, src=S\(1\), dst=R\)"),
+    (lambda a: a.amax(dim=0), (S(0),), "needs all of it"),
+    (lambda a: F.layer_norm(a, (4,)), (S(1),), "needs all of it"),
+    (lambda a: a.view(4, -1, 4).transpose(0, 1), (S(1),), S(0)),
+    (lambda a: a.view(1, 4, 2, 2), (S(0),), S(1)),
+    (lambda a: a.flatten(), (S(1),), "needs all of it"),
+    (lambda a: a[:2], (S(0),), "needs all of it"),
+    (lambda a: torch.linalg.inv(a), (S(0),), "needs all of it"),
+    (lambda a: a.exp(), (V,), "which dimension"),
+    (lambda a: spmd.all_gather(a, "tp", src=S(0), dst=R), (S(1),), r"is S\(1\) on tp, not S\(0\)"),
+    (lambda a: spmd.all_reduce(a, "tp", dst=R), (S(1),), "different parts"),
+    (lambda a: spmd.all_gather(a, "tp", dst=R), (S(1),), "which dimension"),
+    (lambda a: spmd.all_to_all(a, "tp", src=S(0), dst=S(0)), (S(0),), "reorders"),
+    (lambda a: spmd.all_to_all(a, "tp", src=S(0), dst=S(-1)), (S(0),), S(1)),
+    (lambda a: spmd.reinterpret(a, "tp", src=I, dst=P), (I,), "stands for"),
+]
+
+
+def check(operation, operands, expected):
+    if isinstance(expected, str):
+        with pytest.raises(SpmdTypeError, match=expected):
+            operation(*map(typed, operands))
+    else:
+        assert on(operation(*map(typed, operands))) == expected
+
+
+@pytest.mark.parametrize(("cases", "local"), [(LOCAL, True), (GLOBAL, False)], ids=["local", "global"])
+def test_operations(tp, subtests, cases, local):
+    with spmd.typecheck(local=local):
+        for case in cases:
+            with subtests.test(line=case[0].__code__.co_firstlineno):
+                check(*case)
+
+
+def test_writing_into_a_view_retypes_its_base(tp):
+    with spmd.typecheck():
+        sliced, assigned = torch.zeros(2, 4, 4), torch.zeros(2, 4, 4)
+        sliced[0].add_(typed(V))
+        assigned[1] = typed(V)
+        assert on(sliced) is on(assigned) is V
+
+
+def test_axes_are_independent_and_size_one_is_ignored():
+    with spmd.fake_mesh(dp=64, pp=1, tp=8, rank=300), spmd.typecheck(local=False):
+        x = typed({"dp": S(0), "tp": S(1), "pp": P})
+        y = F.linear(x, typed((R, {"tp": S(1)})))
+        assert (on(y, "dp"), on(y, "tp")) == (S(0), P)
+        assert len(spmd.get_local_type(y)) == 2
+        assert spmd.get_local_type(spmd.all_reduce(y, "pp", dst=R)) == spmd.get_local_type(y)
+        with pytest.raises(SpmdTypeError, match="no type on dp"):
+            x * typed({"tp": S(1)})
+
+
+def test_several_axes_on_one_dimension_have_an_order(mesh):
+    with spmd.typecheck(local=False):
+        x = typed(PartitionSpec(("dp", "tp"), None))
+        with pytest.raises(SpmdTypeError, match="not sharded alike"):
+            x + typed(PartitionSpec(("tp", "dp"), None))
+        with pytest.raises(SpmdTypeError, match="start with tp"):
+            spmd.unshard(x, "dp", src=S(0), dst=R)
+        with pytest.raises(SpmdTypeError, match="cut over"):
+            spmd.assert_type(x, PartitionSpec(("tp", "dp"), None))
+        assert on(spmd.unshard(x, "tp", src=S(0), dst=R), "dp") == S(0)
+
+
+def test_stacking_moves_the_other_axes_shards(mesh):
+    with spmd.typecheck():
+        stacked = spmd.all_gather(typed({"dp": S(0), "tp": V}), "tp", dst=R)
+        assert on(stacked, "dp") == S(1)
+        assert on(spmd.convert(stacked, "tp", src=R, dst=V), "dp") == S(0)
+
+
+def test_a_flattened_axis_is_its_parts(mesh):
+    both = mesh._flatten("both")
+    with spmd.typecheck(local=False):
+        x = spmd.reduce_scatter(typed(P), both, dst=S(1))
+        assert x.shape == (4, 1) and repr(spmd.get_partition_spec(x)) == "PartitionSpec(None, (dp, tp))"
+        assert spmd.get_axis_local_type(spmd.all_gather(x, both, src=S(1), dst=I), both) is I
+        with pytest.raises(SpmdTypeError, match="already whole"):
+            spmd.all_reduce(typed({"dp": P, "tp": R}), both, dst=R)
+
+
+def test_local_regions(mesh):
+    @spmd.local_map(in_types=((R, {"tp": S(0)}), None), out_types=(R, {"tp": S(0)}))
+    def sort_own(x, descending):
+        return x.sort(0, descending).values
+
+    with spmd.typecheck(local=False):
+        x = typed({"dp": S(1), "tp": S(0)})
+        with spmd.local("tp"):
+            y = x.cumsum(0)
+            with pytest.raises(SpmdTypeError, match="sharded on dp"):
+                x.cumsum(1)
+        assert (on(y, "dp"), on(y, "tp"), on(x)) == (S(1), V, S(0))
+        assert on(sort_own(typed((R, {"tp": S(0)})), True)) == S(0)
+        with pytest.raises(SpmdTypeError, match="not R"):
+            sort_own(x, True)
+        with spmd.set_current_mesh(local_axes=["dp"]):
+            assert on(x.mean(1), "dp") is V
+
+
+def test_permissive_mode_passes_over_the_untyped_only(tp):
+    with spmd.typecheck("permissive"):
+        assert not spmd.has_local_type(typed(P) * torch.randn(4))
+        with pytest.raises(SpmdTypeError):
+            typed(P).exp()
+        with spmd.typecheck("strict"), pytest.raises(SpmdTypeError):
+            typed(P) * torch.randn(4)
+
+
+def test_annotations(tp):
+    with spmd.typecheck():
+        x = spmd.assert_type(typed(V), {tp: S(-1)})
+        assert on(x) == S(1) and spmd.assert_type(x, V) is x
+        with pytest.raises(SpmdTypeError, match=r"all_gather\(x, tp, src=S\(1\), dst=R\)"):
+            spmd.assert_type(x, R)
+        assert on(spmd.assert_type_like(torch.randn(4, 4), x)) == S(1)
+        assert on(spmd.assert_type_like(torch.randn(4, 4), x, {tp: P})) is P
+        with pytest.raises(SpmdTypeError, match="not R"):
+            spmd.mutate_type(x, tp, src=R, dst=I)
+        assert on(spmd.mutate_type(x, src=V, dst={tp: P})) is P
+        with pytest.raises(SpmdTypeError, match="has a gradient"):
+            spmd.reinterpret_no_grad(x, tp, dst=V)
+        assert (on(spmd.reinterpret_no_grad(plain := x.detach(), tp, dst=V)), on(plain)) == (V, P)
+        with spmd.no_typecheck():
+            assert not spmd.is_type_checking() and not spmd.has_local_type(x.exp())
+        assert on(spmd.no_typecheck(out_types={tp: R})(torch.exp)(x)) is R
+        with spmd.shared_generator(tp):
+            assert on(F.dropout(typed(I))) is I
+
+
+def test_reinterpret_mesh():
+    with spmd.fake_mesh(dp=4, tp=2) as dense, spmd.typecheck(local=False):
+        experts = torch.distributed.init_device_mesh("cpu", (2, 4), mesh_dim_names=("copies", "ep"))
+        tokens, mixed = typed(PartitionSpec(("dp", "tp"), None)), typed({"dp": S(0), "tp": R})
+        with spmd.set_current_mesh(experts):
+            with pytest.raises(SpmdTypeError, match="reinterpret_mesh"):
+                typed(R, 4) * tokens
+            moved = spmd.reinterpret_mesh(tokens, experts) * typed(R, 4)
+            assert repr(spmd.get_partition_spec(moved)) == "PartitionSpec((copies, ep), None)"
+            with pytest.raises(SpmdTypeError, match="need one type"):
+                spmd.reinterpret_mesh(mixed, experts)
+            with pytest.raises(SpmdTypeError, match="not R"):
+                spmd.reinterpret_mesh(tokens, {"copies": R, "ep": V})
+            with pytest.raises(SpmdTypeError, match="same ranks"):
+                spmd.reinterpret_mesh(tokens, experts["ep"])
+        assert spmd.get_partition_spec(spmd.reinterpret_mesh(moved, dense)) == spmd.get_partition_spec(tokens)
+
+
+def test_module_backward_hooks_and_vmap_keep_types(tp):
+    module = torch.nn.Identity()
+    module.register_full_backward_hook(lambda *_: None)
+    with spmd.typecheck(local=False):
+        assert on(module(typed(P))) is P
+        assert on(torch.vmap(lambda row: row.softmax(0), out_dims=1)(typed(S(0)))) == S(1)
+        assert on(torch.vmap(torch.sum)(typed(S(1)))) is P
+        with pytest.raises(SpmdTypeError, match="nothing would sum"):
+            torch.vmap(torch.mul)(typed(I), typed(R))
+
+
+def test_an_error_shows_the_line_the_types_and_the_fix_without_our_frames(tp):
+    for mistake in (
+        lambda x: torch.tanh(x),
+        lambda x: spmd.assert_type(x, R),
+        lambda x: spmd.unshard(x, tp, src=S(0), dst=R),
+    ):
+        with pytest.raises(SpmdTypeError) as caught, spmd.typecheck():
+            mistake(typed(P))
+        error = caught.value
+        assert (error.filename, error.lineno) == (__file__, mistake.__code__.co_firstlineno)
+        assert "float32[4, 4] {tp: P}" in str(error) and "(x, tp, src=P" in error.fix
+        assert {frame.filename for frame in traceback.extract_tb(error.__traceback__)} == {__file__}
+
+
+def test_trace(tp, capsys):
+    with spmd.typecheck(local=False), spmd.trace() as lines:
+        spmd.all_reduce(typed(S(0)).sum(), tp, dst=I)
+    assert [line.split(": ", 1)[1] for line in lines] == [
+        "sum(float32[4, 4] {tp: S(0)}) -> float32[] {tp: P}",
+        "all_reduce(float32[] {tp: P}, tp, src=P, dst=I) -> float32[] {tp: I}",
+    ]
+    assert capsys.readouterr().err.splitlines() == lines
+
+
+def test_off_leaves_no_trace_and_compiles(tp):
+    def function(x):
+        spmd.assert_type(x, {tp: P})
+        with spmd.local(tp), spmd.no_typecheck(), spmd.shared_generator(tp):
+            return spmd.mutate_type(x.exp(), tp, src=P, dst=R) * spmd.Scalar(2.0, {tp: V})
+
+    before = torch.autograd._engine_run_backward, dict(vars(torch.autograd.function._SingleLevelFunction))
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    with spmd.typecheck(), pytest.raises(SpmdTypeError):
+        compiled(typed(R))
+    assert before == (torch.autograd._engine_run_backward, dict(vars(torch.autograd.function._SingleLevelFunction)))
+    assert not torch._C._len_torch_function_stack()
+    x = torch.ones(2)
+    assert torch.equal(compiled(x), function(x)) and not vars(x)
+
+
+def test_a_parameter_can_be_typed_beforehand_and_still_be_copied_and_saved(tp):
+    weight = spmd.assert_type(torch.nn.Parameter(torch.ones(2)), {tp: S(0)})
+    with spmd.typecheck(local=False):
+        y = weight.detach() * 2
+    assert on(copy.deepcopy(y)) == S(0)
+    torch.save(y, file := io.BytesIO())
+    file.seek(0)
+    assert not spmd.has_local_type(torch.load(file, weights_only=True))
+
+
+def test_other_threads_are_not_checked(tp):
+    results = []
+    with spmd.typecheck():
+        thread = threading.Thread(target=lambda: results.append(spmd.all_reduce(torch.randn(2), tp, dst=R)))
+        thread.start()
+        thread.join()
+    assert not spmd.has_local_type(*results)
