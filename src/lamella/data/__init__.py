@@ -1,22 +1,16 @@
 """Files to batches: read, tokenize once, pack, and order."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lamella.data.options import DataOptions
+from lamella.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lamella.data.dataset import TokenRows
+    from lamella.data.options import DataOptions
     from lamella.data.order import Order
     from lamella.data.preparation import prepare
 
 __all__ = ["DataOptions", "Order", "TokenRows", "prepare"]
-
-# The command line reads the options before it knows whether it needs torch.
-_MODULES = {"Order": "order", "TokenRows": "dataset", "prepare": "preparation"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_exports(
+    __name__, dataset=("TokenRows",), options=("DataOptions",), order=("Order",), preparation=("prepare",)
+)

@@ -89,15 +89,17 @@ class Template:
         opening = self.after_question[: _shared(self.after_question, continued.rpartition("Qx1")[2])]
         self.header = opening[_shared(opening, asked.rpartition("Qx1")[2]) :].lstrip() or opening
         self.before_question = continued.rpartition("Ax1")[2].partition("Qx2")[0]
-        self.stops = self._stops(answered.rpartition("Ax1")[2], self.before_question)
+        self.stops = self._stops(answered.rpartition("Ax1")[2], self.before_question, always_prompts=asked == prompted)
         self.call_style = self._find_call_style()
         thought = _ANSWER | dict.fromkeys(REASONING_KEYS, "Rx1")
         self.shows_reasoning = "Rx1" in self._try(Chat([_QUESTION, thought]))
         self.shows_tools = "fx1" in self._try(Chat([_QUESTION, _ANSWER], [_TOOL]))
 
-    def _stops(self, at_end: str, mid_way: str) -> set[str]:
+    def _stops(self, at_end: str, mid_way: str, always_prompts: bool) -> set[str]:
         """The tokens that end a reply, from what follows one at the end of a conversation and before another turn."""
         always = self.control.findall(at_end[: _shared(at_end, mid_way)])
+        if always_prompts:  # the start of the next turn's header is shared too, and is no part of the reply
+            always = always[:1]
         return set(always[-1:] or self.control.findall(at_end)[:1] + self.control.findall(mid_way)[:1])
 
     def _find_call_style(self) -> tuple[bool, str | None] | None:

@@ -58,7 +58,7 @@ class TokenRows:
         return self._pieces[:0]
 
     def collate(self, rows: Sequence[np.ndarray]) -> dict[str, Any]:
-        """int64 tensors of shape [rows, length], and `packed`. docs/data.md describes them."""
+        """int64 tensors of shape [rows, length], `packed` and `source_names`. docs/data.md describes them."""
         length = self.seq_len
         if self.lengths is not None:
             rows = [row[at : at + 1] for row in rows for at in range(max(len(row), 1))]
@@ -85,7 +85,8 @@ class TokenRows:
                     batch[name][row, at : at + size] = value
                 at += size
             batch["positions"][row, at:] = count[: length - at] if self.packed else count[at:]
-        return {name: torch.from_numpy(values) for name, values in batch.items()} | {"packed": self.packed}
+        tensors = {name: torch.from_numpy(values) for name, values in batch.items()}
+        return {**tensors, "packed": self.packed, "source_names": tuple(self.source_names)}
 
     def _read(self, document: Any, start: int = 0, end: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         tokens, length = self._tokens[document["source"]], int(document["length"])

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from lamella.errors import UserError
+from lamella.data.rows import BadRow
 
 
 def _open_zstd(raw: IO[bytes]) -> IO[bytes]:
@@ -81,7 +81,7 @@ class File:
         if max(even, odd) > 4 * min(even, odd) and max(even, odd) > len(head) // 32:
             return "utf-16-le" if odd > even else "utf-16-be"
         if even + odd > len(head) // 32:
-            raise UserError(f"{self.path} is not a text file. Save it as UTF-8, or name its encoding with --encoding.")
+            raise BadRow("this is not a text file; save it as UTF-8, or name its encoding with --encoding")
         return None
 
     def _utf8_or_western(self) -> str:
@@ -96,10 +96,10 @@ class File:
                     text = block.decode("cp1252", "replace")
                     if odd := _NOT_WESTERN.search(text):
                         line += text.count("\n", 0, odd.start())
-                        raise UserError(
-                            f"{self.path}, line {line}: the file is not UTF-8, and its bytes do not tell which code "
-                            "page it is in. Save it as UTF-8, or name the code page with --encoding (such as cp1252, "
-                            "cp1250, cp1251, cp1254, mac-roman, gbk or shift-jis)."
+                        raise BadRow(
+                            f"line {line} is not UTF-8, and the bytes do not tell which code page the file is in; "
+                            "save it as UTF-8, or name the code page with --encoding (such as cp1252, cp1250, cp1251, "
+                            "cp1254, mac-roman, gbk or shift-jis)"
                         )
                     example = example or re.findall(r"[a-zA-Z]{0,20}[^\x00-\x7f]\w{0,20}", text)[0]
                 line += block.count(b"\n")

@@ -13,12 +13,15 @@ from lamella.data.shapes import IGNORE
 
 _SHOWN = 400  # characters of a run of learned or unlearned tokens
 _SHOWN_RUNS = 9
+_SHOWN_WARNINGS = 20
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def describe(data: TokenRows, tokenizer: Any, title: str = "Data", samples: int = 1) -> RenderableType:
     report = data.report
-    lines = [Text(title, "bold"), *(_plain(f"  {_source(source, report)}") for source in report.sources)]
+    lines = [Text(title, "bold")]
+    for source in report.sources:
+        lines.append(_plain(f"  {_source(source, report)}", "yellow" if source.dropped or source.truncated else ""))
     lines.append(Text("  Tokens a row: " + ", ".join(f"{name} {value:,}" for name, value in report.lengths.items())))
     layout = f"packed rows of {report.seq_len:,}" if data.lengths is None else "rows padded by length"
     targets = f", {report.targets:,} of them learned," if report.targets else ""
@@ -27,7 +30,9 @@ def describe(data: TokenRows, tokenizer: Any, title: str = "Data", samples: int 
     )
     if data.label_names:
         lines.append(_plain(f"  {len(data.label_names):,} classes: {', '.join(data.label_names[:20])}"))
-    lines += [_plain(f"  Warning: {warning}", "yellow") for warning in report.warnings]
+    lines += [_plain(f"  Warning: {warning}", "yellow") for warning in report.warnings[:_SHOWN_WARNINGS]]
+    if len(report.warnings) > _SHOWN_WARNINGS:
+        lines.append(Text(f"  And {len(report.warnings) - _SHOWN_WARNINGS:,} more warnings.", "yellow"))
     for example in islice(data.examples(), samples):
         about = "learned tokens are in ⟦ ⟧" if report.targets else f"label: {example.get('label', 'none')}"
         lines.append(_plain(f"Sample ({about})", "bold"))
@@ -41,7 +46,8 @@ def _source(source: SourceReport, report: Report) -> str:
         counts.append(f"{source.truncated:,} truncated (--seq-len is {report.seq_len})")
     counts += [f"{n:,} {what}" for what, n in {"split": source.split, "held out": source.held_out}.items() if n]
     counts += [f"{n:,} dropped ({reason})" for reason, n in source.dropped.items()] or ["0 dropped"]
-    line = f"{source.name}: {source.rows:,} rows of {', '.join(source.shapes)}; {', '.join(counts)}"
+    shapes = [f"{shape} ({n:,})" if len(source.shapes) > 1 else shape for shape, n in source.shapes.items()]
+    line = f"{source.name}: {source.rows:,} rows of {', '.join(shapes)}; {', '.join(counts)}"
     if len(report.sources) > 1:
         line += f"; {source.tokens / report.tokens:.1%} of the tokens"
     return line + (f", read {source.repeats:.3g} times an epoch" if source.repeats != 1 else "")

@@ -17,6 +17,7 @@ from lamella.errors import UserError
 LEARNED = np.uint32(2**31)  # the bit of a stored token that makes it a target
 ID_BITS = np.uint32(2**31 - 1)
 NO_TARGET = 2**31 - 1
+_EMPTY_REPLY = "rows have an empty reply, which teaches the model to say nothing"
 
 DOCUMENT = np.dtype(
     [
@@ -72,13 +73,16 @@ class Encoder:
             draft = Draft(document, *self.template.render(document))
             if any(self.control.search(message["content"]) for message in document.messages):
                 self.notes["rows have control-token text in a message, which is read as the token itself"] += 1
-            if any(m["learn"] and not m["content"].strip() and "tool_calls" not in m for m in document.messages):
-                self.notes["rows have an empty reply, which teaches the model to say nothing"] += 1
+            empty = [m for m in document.messages if not m["content"].strip() and "tool_calls" not in m]
+            if any(message["learn"] for message in empty):
+                self.notes[_EMPTY_REPLY] += 1
+            if any(message["role"] == "user" for message in empty):
+                self.notes["rows have an empty user message or instruction"] += 1
         else:
             text, start = document.text, document.learn_from
             draft = Draft(document, text, [(start, len(text))] if start else None)
             if start == len(text) > 0:
-                self.notes["rows have an empty reply, which teaches the model to say nothing"] += 1
+                self.notes[_EMPTY_REPLY] += 1
         try:
             draft.text.encode()
         except UnicodeEncodeError as error:
@@ -135,7 +139,7 @@ class Encoder:
         if document.learn_from is None:
             return prefix + ids + self.suffix, []
         ids = prefix + ids + ([] if ids[-1:] == self.end else self.end)
-        return ids, [(len(prefix) + first, len(ids))]
+        return ids, [(len(prefix) + first if document.learn_from else 0, len(ids))]
 
     def _completion(self, text: str, start: int, encoding: Any) -> tuple[list[int], int]:
         """The ids, and the index of the completion's first. A model that is prompted sees no token span the join."""

@@ -36,8 +36,15 @@ def parse_json(text: str) -> Any:
     except BadRow:
         raise
     except ValueError as error:
-        detail = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise BadRow(f"this is not valid JSON ({detail})") from None
+        raise _invalid(error) from None
+
+
+def _invalid(error: ValueError) -> BadRow:
+    if not isinstance(error, json.JSONDecodeError):
+        return BadRow(f"this is not valid JSON ({error})")
+    found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+    fault = re.sub(r"( starting)? at$", "", error.msg)
+    return BadRow(f"this is not valid JSON ({fault} at {repr(found) if found else 'the end; is it cut short?'})")
 
 
 def read_json(file: File) -> Iterator[Row]:
@@ -106,7 +113,7 @@ def _values(stream: IO[str], file: File) -> Iterator[Row]:
                 if more and (error.msg.startswith("Unterminated") or error.pos > len(text) - 16):
                     raise UserError(f"{file.path}, line {line}: {too_large()}.") from None
                 line += text.count("\n", at, error.pos)
-                raise UserError(f"{file.path}, line {line}: this is not valid JSON ({error.msg}). Mend it.") from None
+                raise UserError(f"{file.path}, line {line}: {_invalid(error)}. Mend the file.") from None
             except (RecursionError, ValueError) as error:
                 cause = too_deep() if isinstance(error, RecursionError) else error
                 raise UserError(f"{file.path}, line {line}: {cause}.") from None

@@ -30,7 +30,7 @@ def _pack_window(lengths: list[int], capacity: int) -> list[int]:
         by_length[length].append(item)
     available = sum(1 << length for length in by_length)  # bit n: an item of length n is left
     waiting = deque(range(len(lengths)))
-    reserve = sorted(lengths)[len(lengths) // 2]
+    reserve = 2 * sorted(lengths)[len(lengths) // 2]
 
     def next_in_line(room: int) -> int:
         """The length of an early item that leaves a gap that can still be filled, or 0."""
@@ -40,7 +40,7 @@ def _pack_window(lengths: list[int], capacity: int) -> list[int]:
             length = lengths[waiting[0]]
             waiting.rotate(-1)
             gap = room - length
-            if gap == 0 or gap >= 2 * reserve or (gap > 0 and available >> gap & 1):
+            if gap == 0 or gap >= reserve or (gap > 0 and available >> gap & 1):
                 return length
         return 0
 
@@ -48,7 +48,8 @@ def _pack_window(lengths: list[int], capacity: int) -> list[int]:
     while available:
         room = capacity
         while fitting := available & ((2 << room) - 1):
-            length = (room < capacity and next_in_line(room)) or fitting.bit_length() - 1
+            # Filling a small gap piecemeal would use up the short items that later rows need.
+            length = (reserve < room < capacity and next_in_line(room)) or fitting.bit_length() - 1
             rows[by_length[length].popleft()] = row
             if not by_length[length]:
                 available ^= 1 << length

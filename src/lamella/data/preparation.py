@@ -1,5 +1,6 @@
 """From what the user names as data to packed rows."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -66,7 +67,8 @@ def prepare(
     model exported with it keeps the template it was trained with.
     """
     options = options or DataOptions()
-    sources, eval_sources = find_sources(data), find_sources([] if eval_data is None else eval_data)
+    sources = find_sources(data, keep_apart=bool(options.mix))
+    eval_sources = find_sources([] if eval_data is None else eval_data)
     if not sources:
         raise UserError("There is no data. Name at least one file with --data.")
     if options.mix and len(options.mix) != len(sources):
@@ -96,6 +98,8 @@ def prepare(
     pad_id = next(
         (at for at in (tokenizer.pad_token_id, tokenizer.eos_token_id) if at is not None and at < vocab_size), 0
     )
+    if task == "classify" and not predict and len(recipe.label_names) == 1:
+        raise UserError(f"Every row of {_names(stores)} has the label {recipe.label_names[0]!r}. Add another class.")
     if predict:
         return Prepared(_rows(stores, recipe, pad_id), None)
     recipe = replace(recipe, eval_fraction=options.eval_fraction)
@@ -145,18 +149,19 @@ def _class_ids(store: Store, names: list[str]) -> np.ndarray:
 
 def _rows(stores: list[Store], recipe: _Recipe, pad_id: int) -> TokenRows:
     key = [[store.folder.name for store in stores], asdict(recipe)]
-    folder, summary = cached(key, lambda folder: _arrange(folder, stores, recipe).model_dump())
+    folder, summary = cached(key, lambda folder: _arrange(folder, stores, recipe))
     pieces, row_starts = mapped(folder / "pieces", selection.PIECE), mapped(folder / "rows", "<i8")
     return TokenRows(
         seq_len=recipe.seq_len,
         packed=recipe.pack and len(pieces) >= len(row_starts),
         lengths=None if recipe.pack else np.maximum.reduceat(pieces["length"], row_starts[:-1]),
-        report=Report(**summary),
+        report=Report(**summary["report"]),
         fingerprint={
             "tokens": [store.summary.digest for store in stores],
             "rows": len(row_starts) - 1,
             "seq_len": recipe.seq_len,
             "pack": recipe.pack,
+            "packing": summary["packing"],
             "mix": list(recipe.mix),
             "eval_fraction": recipe.eval_fraction,
             "labels": [_class_ids(store, recipe.label_names).tolist() for store in stores],
@@ -181,14 +186,17 @@ def _select(store: Store, recipe: _Recipe) -> tuple[np.ndarray, SourceReport]:
     if not len(documents):
         raise UserError(_nothing_left(store, report, recipe.seq_len))
 
-    held = selection.hold_out(documents, recipe.eval_fraction)
-    starts, chosen = documents["part"] == 0, held == recipe.held_out
-    report.kept, report.held_out = int((starts & chosen).sum()), int((starts & ~chosen).sum())
-    report.truncated = len(np.unique(documents["example"][cut & chosen]))
-    report.split = int((documents["length"][chosen] > recipe.seq_len).sum())
+    if selection.is_few_texts(documents, recipe.eval_fraction, recipe.seq_len):
+        documents = selection.cut_ends(documents, recipe.eval_fraction)[recipe.held_out]
+    else:
+        chosen = selection.hold_out(documents, recipe.eval_fraction) == recipe.held_out
+        report.held_out = len(selection.example_starts(documents[~chosen]))
+        report.truncated = len(np.unique(documents["example"][cut & chosen]))
+        documents = documents[chosen]
+    report.kept = len(selection.example_starts(documents))
+    report.split = int((documents["length"] > recipe.seq_len).sum())
     if recipe.held_out:
         report.rows, report.held_out, report.dropped = report.kept, 0, {}
-    documents = documents[chosen]
     if summary.labels:
         documents["label"] = _class_ids(store, recipe.label_names)[documents["label"]]
     return documents, report
@@ -206,7 +214,7 @@ def _nothing_left(store: Store, report: SourceReport, seq_len: int) -> str:
     return f"{report.name}: no row has anything to learn ({reasons}). {remedy}"
 
 
-def _arrange(folder: Path, stores: list[Store], recipe: _Recipe) -> Report:
+def _arrange(folder: Path, stores: list[Store], recipe: _Recipe) -> dict[str, Any]:
     selected, reports = zip(*(_select(store, recipe) for store in stores), strict=True)
     first_example, lengths = 0, []
     for source, (own, store) in enumerate(zip(selected, stores, strict=True)):
@@ -234,11 +242,11 @@ def _arrange(folder: Path, stores: list[Store], recipe: _Recipe) -> Report:
         (folder / name).write_bytes(values.view(np.uint8).data)
 
     tokens = np.bincount(documents["source"][pieces["document"]], pieces["length"], len(stores))
-    for report, repeat, count in zip(reports, times, tokens, strict=True):
-        report.repeats, report.tokens = repeat, int(count)
+    for own_report, repeat, count in zip(reports, times, tokens, strict=True):
+        own_report.repeats, own_report.tokens = repeat, int(count)
     slots = (len(row_starts) - 1) * recipe.seq_len if recipe.pack else bucket(pieces["length"], recipe.seq_len).sum()
     percentiles = np.percentile(np.concatenate(lengths), list(_PERCENTILES.values()), method="nearest")
-    return Report(
+    report = Report(
         sources=list(reports),
         seq_len=recipe.seq_len,
         lengths=dict(zip(_PERCENTILES, percentiles.tolist(), strict=True)),
@@ -248,3 +256,5 @@ def _arrange(folder: Path, stores: list[Store], recipe: _Recipe) -> Report:
         efficiency=tokens.sum() / slots,
         warnings=[] if recipe.held_out else [warning for store in stores for warning in store.summary.warnings],
     )
+    packing = hashlib.sha256(pieces.tobytes() + row_starts.tobytes()).hexdigest()[:12]
+    return {"report": report.model_dump(), "packing": packing}

@@ -18,7 +18,7 @@ class Row(NamedTuple):
 
 
 def too_large() -> BadRow:
-    return BadRow(f"the row is larger than the limit of {MAX_ROW_SIZE:,} characters; split it")
+    return BadRow(f"the row is larger than the limit of {MAX_ROW_SIZE:,} characters; split it into several")
 
 
 def too_deep() -> BadRow:

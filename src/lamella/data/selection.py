@@ -32,6 +32,23 @@ def hold_out(documents: np.ndarray, fraction: float) -> np.ndarray:
     return _spread(permutation(count, 0) < held, documents)
 
 
+def is_few_texts(documents: np.ndarray, fraction: float, seq_len: int) -> bool:
+    """Whether these are long texts, too few to hold out any whole."""
+    plain = documents["splittable"].all() and not documents["part"].any()
+    return bool(plain and 0 < fraction * len(documents) < 1 and documents["length"].max() > seq_len)
+
+
+def cut_ends(documents: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each text without its end, and the ends. They share one token, so that every target is in one or the other."""
+    starts, ends = documents.copy(), documents.copy()
+    ends["targets"] = documents["targets"] * fraction
+    starts["targets"] -= ends["targets"]
+    ends["start"] += starts["targets"]
+    ends["labels"] += starts["targets"]
+    starts["length"], ends["length"] = starts["targets"] + 1, ends["targets"] + 1
+    return starts, ends[ends["targets"] > 0]
+
+
 def fit(
     documents: np.ndarray, tokens: np.ndarray, seq_len: int, need: str, dropped: dict[str, int]
 ) -> tuple[np.ndarray, np.ndarray]:

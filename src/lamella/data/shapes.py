@@ -68,8 +68,8 @@ def _chat(fields: Fields, context: list[Message], rest: list[Message]) -> Chat:
     if fields.get("system") and not (messages and messages[0]["role"] == "system"):
         messages = _turns(fields, "system", "system") + messages
     options = structured(fields.get("template_options") or {}, "'chat_template_kwargs'")
-    if not isinstance(options, dict):
-        raise BadRow("'chat_template_kwargs' must be an object")
+    if not isinstance(options, dict) or "chat_template" in options:
+        raise BadRow("'chat_template_kwargs' must be an object of the template's variables")
     return Chat(messages, read_tools(fields.get("tools") or []) or None, options)
 
 
@@ -88,15 +88,22 @@ def _question(fields: Fields) -> list[Message]:
     return read_messages(turns, "the row")
 
 
+def _lead_in(fields: Fields, turns: list[Message]) -> list[Message]:
+    """What comes before `turns`, which are only replies or else repeat some of the prompt."""
+    if not turns or turns[0]["role"] == "assistant":
+        return _question(fields)
+    prompt = read_messages(fields["prompt"], "'prompt'") if _is_chat(fields.get("prompt", "")) else []
+    return prompt[: prompt.index(turns[0])] if turns[0] in prompt else prompt
+
+
 def _reply(fields: Fields, name: str) -> Document:
     """A prompt and what follows it. Two strings are joined as they are, unless the columns speak of a chat."""
     prompt, reply = fields.get("prompt"), fields[name]
     if name != "output" and prompt is not None and not _is_chat(prompt) and not _is_chat(reply):
         return Text(_string(fields, "prompt") + _string(fields, name), len(_string(fields, "prompt")))
     turns = _turns(fields, name, "assistant")
-    if turns and turns[0]["role"] in ("system", "user"):  # it repeats the prompt
-        return _chat(fields, turns[:-1], turns[-1:])
-    return _chat(fields, _question(fields), turns)
+    split = len(turns) - 1 if turns and turns[0]["role"] != "assistant" else 0
+    return _chat(fields, _lead_in(fields, turns) + turns[:split], turns[split:])
 
 
 def _pair(fields: Fields) -> list[Document]:
@@ -111,11 +118,9 @@ def _pair(fields: Fields) -> list[Document]:
     chosen, rejected = (_turns(fields, name, "assistant") for name in names)
     if not chosen or not rejected:
         raise BadRow("'chosen' and 'rejected' must each have a reply")
-    if chosen[0]["role"] == "assistant":
-        return [_chat(fields, _question(fields), turns) for turns in (chosen, rejected)]
     most = min(len(chosen), len(rejected)) - 1
     split = next((index for index in range(most) if chosen[index] != rejected[index]), most)
-    return [_chat(fields, turns[:split], turns[split:]) for turns in (chosen, rejected)]
+    return [_chat(fields, _lead_in(fields, turns) + turns[:split], turns[split:]) for turns in (chosen, rejected)]
 
 
 def _conversation(fields: Fields) -> list[Document]:

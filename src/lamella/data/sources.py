@@ -16,7 +16,7 @@ from typing import Any
 from lamella.data.cache import file_digest
 from lamella.data.decoding import File
 from lamella.data.json_rows import read_json
-from lamella.data.rows import Row, without_nulls
+from lamella.data.rows import BadRow, Row, without_nulls
 from lamella.data.table_rows import read_table
 from lamella.errors import UserError
 
@@ -36,6 +36,7 @@ _UNREADABLE = {
 }
 _DATA_SET_PAPERS = re.compile(r"(readme|license)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
 _HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/[\w.-]+)(@(?P<name>[\w.-]+))?(:(?P<split>.+))?")
+_MOST_SOURCES = 16  # more are the shards of one, from a glob that the shell expanded
 _TEXT_BLOCK = 2**20  # characters; a tokenizer needs some 100 bytes for each, and one core for a document
 
 
@@ -70,6 +71,10 @@ class Files:
             self._file = File(path, encoding, self.warnings.append)
             try:
                 yield from readers[_format(self._file, is_header)](self._file)
+            except BadRow as error:
+                if _FORMATS.get(_suffix(path), "text") != "text":
+                    raise UserError(f"{path}: {error}.") from None
+                yield Row(str(path), error)  # a text file is a single row
             except UserError:
                 raise
             except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
@@ -110,10 +115,16 @@ class Records:
 Source = Files | Records
 
 
-def find_sources(data: Any) -> list[Source]:
+def find_sources(data: Any, keep_apart: bool = False) -> list[Source]:
     """`data` is one source or a list of them. A source is a path, a glob, a Hub id, a data set or a list of rows."""
     several = isinstance(data, list | tuple) and not any(_is_row(item) for item in data[:1])
-    return [_source(item, number) for number, item in enumerate(data if several else [data], 1)]
+    sources = [_source(item, number) for number, item in enumerate(data if several else [data], 1)]
+    files = [source for source in sources if isinstance(source, Files)]
+    if keep_apart or len(files) < len(sources) or len(files) <= _MOST_SOURCES:
+        return sources
+    paths = [path for source in files for path in source.paths]
+    warnings = [warning for source in files for warning in source.warnings]
+    return [Files(f"{files[0].name} and {len(files) - 1:,} more", paths, warnings)]
 
 
 def _is_row(item: Any) -> bool:

@@ -60,7 +60,8 @@ def tokenized(source: Source, tokenizer: Any, vocab_size: int, shaper: Shaper, o
 
 
 def _write(folder: Path, source: Source, encoder: Encoder, shaper: Shaper, options: DataOptions) -> Summary:
-    summary, digest, written = Summary(source.name), hashlib.sha256(), 0
+    summary, written = Summary(source.name), 0
+    token_hash, document_hash = hashlib.sha256(), hashlib.sha256()
     added = np.array(sorted(encoder.added), np.uint32) | LEARNED
     used = np.zeros(len(added), bool)
     console = Console(stderr=True)
@@ -74,11 +75,11 @@ def _write(folder: Path, source: Source, encoder: Encoder, shaper: Shaper, optio
             written += len(tokens)
             token_file.write(tokens.data)
             document_file.write(documents.tobytes())
-            digest.update(tokens.data)
-            digest.update(documents.tobytes())
+            token_hash.update(tokens.data)
+            document_hash.update(np.column_stack([documents[name] for name in ("length", "part", "label")]).tobytes())
             used |= np.isin(added, tokens[np.isin(tokens, added, kind="table")])
             bar.update(task, completed=source.progress())
-    summary.digest = digest.hexdigest()[:16]
+    summary.digest = token_hash.hexdigest()[:12] + document_hash.hexdigest()[:12]
     summary.special_targets = (added[used] ^ LEARNED).tolist()
     summary.warnings += source.warnings + [f"{source.name}: {n:,} {note}." for note, n in encoder.notes.items()]
     return summary
