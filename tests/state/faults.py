@@ -8,7 +8,9 @@ import resource
 import shutil
 import signal
 import sys
+import traceback
 from contextlib import contextmanager
+from functools import partial
 
 import tests.support.ranks  # noqa: F401 - has the fork server preload torch
 from lamella.errors import UserError
@@ -27,6 +29,17 @@ def file_size_limit(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def in_a_fork(work):
+    """The exit code of `work()` in a fork: far cheaper than a start, and safe where torch has started no threads."""
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(work())
+        finally:
+            traceback.print_exc()
+            os._exit(1)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def _work_until_fault(work, folder, fault, countdown):
@@ -53,13 +66,7 @@ def _work_until_fault(work, folder, fault, countdown):
 def _interrupt_each(start, work, fault, results):
     for number in itertools.count(1):
         folder = shutil.copytree(start, start.with_name(f"{fault}-{number}"))
-        # This process has run nothing in torch, so a plain fork is safe, and far cheaper than a start.
-        if (child := os.fork()) == 0:
-            try:
-                os._exit(_work_until_fault(work, folder, fault, number))
-            finally:
-                os._exit(1)
-        results.put((folder, code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+        results.put((folder, code := in_a_fork(partial(_work_until_fault, work, folder, fault, number))))
         if code in (UNTOUCHED, 1):
             return
 

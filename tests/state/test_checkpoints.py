@@ -164,6 +164,14 @@ def test_only_the_newest_are_kept_and_any_of_them_can_be_read(tmp_path):
         Checkpoints(tmp_path, keep=0)
 
 
+def test_a_checkpoint_that_is_pruned_while_it_is_read(tmp_path):
+    save_steps(tmp_path, [1])
+    weights = read_checkpoint(tmp_path)
+    save_second(tmp_path)
+    with pytest.raises(UserError, match="pruned it"):
+        weights["weight"]
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_it_is_an_ordinary_distributed_checkpoint(tmp_path):
     save_steps(tmp_path, [7])

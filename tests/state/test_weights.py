@@ -10,6 +10,7 @@ from torch import nn
 from lamella.errors import UserError
 from lamella.models import Decoder, DecoderConfig
 from lamella.state import decoder_mapper, load_weights, model_state, read_weights, resolve_model, save_weights
+from lamella.state.weights import weights_fingerprint
 from tests.support.tiny import tiny_model
 
 
@@ -103,6 +104,15 @@ def test_any_module_round_trips_with_its_ties_and_persistent_buffers(tmp_path):
     assert model.state_dict().keys() - read_weights(tmp_path).keys() == {"2.weight"}
     model[0].bias.requires_grad_(False)
     assert model_state(model).keys() - model_state(model, trainable_only=True).keys() == {"0.bias"}
+
+
+def test_the_fingerprint_follows_the_weights_and_not_the_files(tmp_path):
+    model = nn.Linear(4, 4).bfloat16()
+    save_weights(tmp_path / "one", model)
+    save_weights(tmp_path / "sharded", model, shard_bytes=1)
+    save_weights(tmp_path / "other", model_state(model) | {"bias": model.bias + 1})
+    one, sharded, other = (weights_fingerprint(tmp_path / name) for name in ("one", "sharded", "other"))
+    assert one == sharded != other
 
 
 def test_a_truncated_file_is_named(tmp_path):

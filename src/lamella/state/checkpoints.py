@@ -65,7 +65,7 @@ class Checkpoints:
             self._as_built = group_numbers(optimizer)
         if (stored := self._newest) is None:
             return 0, {}
-        held = {}
+        held: dict[str, str] = {}
         for own in self._team.each(lambda: {name: _kind(t.dtype, t.shape) for name, t in state.items()}):
             held |= own
         saved = {name: _kind(meta.properties.dtype, meta.size) for name, meta in _model_tensors(stored).items()}
@@ -217,7 +217,7 @@ def _newest_whole(folder: Path, team: Team, step: int | None = None) -> tuple[St
         raise UserError(f"{report} No whole one is left: restore a copy, or remove {folder} to start again.")
     if whole and damaged and team.rank == 0:
         warnings.warn(f"{report} Using {whole.name} instead.", stacklevel=2)
-    return whole and StoredCheckpoint(whole), damaged
+    return (StoredCheckpoint(whole) if whole else None), damaged
 
 
 def _model_tensors(stored: StoredCheckpoint) -> dict[str, Any]:

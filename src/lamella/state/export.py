@@ -96,7 +96,7 @@ def _on_first_rank(work: Callable[[Mapping[str, Tensor]], None], state: Mapping[
         return
     pieces = {name: piece_of(tensor) for name, tensor in state.items()}
     owners = share_out(pieces, team)
-    dtypes = {}
+    dtypes: dict[str, torch.dtype] = {}
     for held in team.each(lambda: {name: piece.data.dtype for name, piece in pieces.items()}):
         dtypes |= held
 

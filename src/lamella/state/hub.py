@@ -3,6 +3,7 @@
 import glob
 import os
 from pathlib import Path
+from typing import Any
 
 from lamella.errors import UserError
 from lamella.state.files import read_json, writing
@@ -126,10 +127,17 @@ def _fetch_model(name: str, weights: bool, allow_pickle: bool) -> Path:
 def _fetch(name: str, patterns: list[str]) -> Path:
     import httpx
     from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class SlowOnly(tqdm):
+        """Files that are already in the cache get no progress bar."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"delay": 2})
 
     with writing(Path(constants.HF_HUB_CACHE)):
         try:
-            return Path(snapshot_download(name, allow_patterns=patterns))
+            return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=SlowOnly))
         except (httpx.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
             raise UserError(_explain(name, error)) from error
 

@@ -177,6 +177,8 @@ class StoredCheckpoint:
             items = create_read_items_for_chunk_list(name, self.tensors[name], [_chunk(piece.box)])
             try:
                 self._reader.read_data(dcp.LoadPlan(items), _LoadPlanner(piece.data)).wait()
+            except OSError as error:
+                raise UserError(f"Cannot read {self.folder}: {error}. If its run has pruned it, try again.") from error
             except pickle.UnpicklingError as error:
                 raise UserError(f"In {self.folder}, {name} is more than a tensor. Do not use it.") from error
 

@@ -1,5 +1,6 @@
 """Fill a model from stored weights, a tensor at a time."""
 
+import hashlib
 import pickle
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -62,6 +63,17 @@ def read_weights(
             return file.get_tensor(name)
 
     return (mapper or Mapper())(LazyTensors(list(files), read))
+
+
+def weights_fingerprint(folder: Path | str, *, allow_pickle: bool = False) -> str:
+    """Tells models apart by their weights, however they are sharded. It reads only the start of each tensor."""
+    weights = read_weights(folder, allow_pickle=allow_pickle)
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        tensor = weights[name]
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.detach().reshape(-1)[:1024].view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def load_weights(
