@@ -33,6 +33,8 @@ class Pass:
     needs_activation: bool = False
 
     def __init__(self, function: PassFunction | None = None, *, at: Where = None) -> None:
+        if function is not None and (isinstance(function, type) or not callable(function)):
+            raise UserError(f"A pass is a Pass instance or a function, not {function!r}; see also pass_from_spec.")
         self._function = function
         self.at = None if at is None else [str(name) for name in ([at] if isinstance(at, str | int) else at)]
         self.state: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)

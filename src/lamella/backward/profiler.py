@@ -2,10 +2,10 @@
 
 import json
 import mmap
-import time
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class Profiler:
     def _mark(self) -> _Mark:
         if self._gpu is None:
             pages = int(_STATM.read_text().split()[1]) if _STATM.exists() else 0
-            return _Mark(time.perf_counter(), pages * mmap.PAGESIZE)
+            return _Mark(perf_counter(), pages * mmap.PAGESIZE)
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._gpu))
         return _Mark(event, torch.cuda.memory_allocated(self._gpu))

@@ -128,5 +128,4 @@ class Synthetic(Pass):
 
 
 def _network(features: Tensor, hidden: Tensor, hidden_bias: Tensor, out: Tensor, out_bias: Tensor) -> Tensor:
-    with torch.autocast(features.device.type, enabled=False):
-        return F.linear(F.relu(F.linear(features, hidden, hidden_bias)), out, out_bias)
+    return F.linear(F.relu(F.linear(features, hidden, hidden_bias)), out, out_bias)
