@@ -33,6 +33,7 @@ def test_exact_values_are_kept(device):
     assert_same(rounded(every.float()).view(torch.int16), every.view(torch.int16))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # numpy, under Triton's interpreter
 def test_nan_and_infinities_survive_and_numbers_stay_finite(device):
     nans = from_bits(0x7FFFFFFF, 0xFFFFFFFF, 0x7FC00000, 0x7F800001)
     infinities = from_bits(0x7F800000, 0xFF800000)

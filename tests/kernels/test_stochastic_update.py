@@ -1,5 +1,7 @@
 """The update kernel against its reference. tests/optim compares both with torch's optimizers."""
 
+import re
+
 import pytest
 import torch
 
@@ -79,10 +81,11 @@ def launch_each_kernel():
 
 
 def test_kernels_compile_once_for_any_size_with_16_byte_accesses():
-    wide = {"sm_90": ("ld.global.v4", "st.global.v4"), "gfx942": ("load_dwordx4", "store_dwordx4")}
+    wide = {"sm_90": (r"ld(\.volatile)?\.global\.v4", r"st\.global\.v4"), "gfx942": ("load_dwordx4", "store_dwordx4")}
     for target, kernels in compile_launches(launch_each_kernel).items():
         assert [kernel.name for kernel in kernels] == ["round_kernel", "squares_kernel", *["update_kernel"] * 3]
         # At least one for each tensor that the kernel reads, and for each that it writes.
         for kernel, least in zip(kernels, [(1, 1), (1, 0), (4, 3), (4, 4), (3, 2)], strict=True):
-            assert all(kernel.assembly.count(access) >= n for access, n in zip(wide[target], least, strict=True))
+            for access, count in zip(wide[target], least, strict=True):
+                assert len(re.findall(access, kernel.assembly)) >= count, (target, kernel.name, access)
             assert kernel.spilled_bytes == 0

@@ -50,10 +50,14 @@ class StochasticOptimizer(torch.optim.Optimizer):
     other parameters have gradients. So the state is free to be replaced or overwritten between steps.
     """
 
+    _buckets: list[_Bucket]
+    _signature: tuple[list[Any], ...]
+    _staging: dict[torch.device, Staging]
+
     def __init__(self, params: ParamsT, defaults: Group, offload: bool) -> None:
         self.offload = offload
         super().__init__(params, defaults)
-        self._register()
+        self._start_afresh()
 
     def _moments(self, group: Group, name: str, param: Tensor) -> tuple[str, ...]:
         raise NotImplementedError
@@ -121,7 +125,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
         )
 
     def _plan(self, weights: list[Tensor], grads: list[Any]) -> list[_Bucket]:
-        self._buckets = []
+        self._buckets, self._signature = [], ()
         alike = defaultdict(list)
         for position, (index, name, param) in enumerate(self._named()):
             weight, grad, group = weights[position].detach(), grads[position], self.param_groups[index]
@@ -193,16 +197,14 @@ class StochasticOptimizer(torch.optim.Optimizer):
     def release_buffers(self) -> None:
         """Drop the staging buffers and all cached views, so that moving the model and the state frees the device."""
         self._await_copies()
-        self._register()
+        self._start_afresh()
 
     def _await_copies(self) -> None:
         for staging in self._staging.values():
             staging.synchronize()
 
-    def _register(self) -> None:
-        self._buckets: list[_Bucket] = []
-        self._signature: tuple[list[Any], ...] = ()
-        self._staging: dict[torch.device, Staging] = {}
+    def _start_afresh(self) -> None:
+        self._buckets, self._signature, self._staging = [], (), {}
         self._handle = id(self)
         _LIVE[self._handle] = self
 
@@ -266,7 +268,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._list_params()
-        self._register()
+        self._start_afresh()
 
 
 def _check_shape(name: str, key: str, value: Tensor, param: Tensor) -> None:
