@@ -1,0 +1,176 @@
+"""Runs microbatches through a rank's pipeline stages.
+
+The interleaved, zero-bubble and V orders are those of torch.distributed.pipelining. Its stages are not used: they keep
+the shapes of their first call, which they learn from an extra forward pass, and pass on nothing but tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lamella.errors import UserError
+from lamella.parallel.mesh import Mesh
+from lamella.parallel.pipeline_backward import StageGraph
+from lamella.parallel.pipeline_messages import Message, Post, pack, unpack
+from lamella.parallel.pipeline_schedules import (
+    FORWARD,
+    INPUT_BACKWARD,
+    WEIGHT_BACKWARD,
+    Action,
+    Transfer,
+    find_schedule,
+    timetable,
+)
+from lamella.parallel.plan import Microbatch
+
+Stage = Callable[..., Any]
+
+
+class Pipeline:
+    """This rank's stages, in the model's order.
+
+    The first stage is called with a microbatch's arguments. A later one gets what the stage before it returned in
+    place of the first positional argument, and all the others as they are.
+    """
+
+    def __init__(self, stages: Sequence[Stage], mesh: Mesh, schedule: str = "1f1b") -> None:
+        self._mesh, self._name, self._schedule = mesh, schedule, find_schedule(schedule)
+        self._ranks = self._schedule.stage_ranks(mesh.size("pp"))
+        held = [index for index, rank in enumerate(self._ranks) if rank == mesh.index("pp")]
+        self._stages = dict(zip(held, stages, strict=True))
+        self.has_last = len(self._ranks) - 1 in held
+        """Whether the model's outputs appear on this rank."""
+
+    def microbatch_count(self, at_least: int) -> int:
+        """The smallest number of microbatches from `at_least` that the schedule can train on."""
+        return self._schedule.microbatch_count(self._mesh.size("pp"), at_least)
+
+    def run(self, microbatches: Sequence[Microbatch], train: bool) -> None:
+        """Run each microbatch forward once. With `train`, add the sum of their gradients to `.grad`."""
+        with torch.set_grad_enabled(train):
+            if len(self._ranks) > 1:
+                self._run_timetable(microbatches, train)
+                return
+            for args, kwargs, finish in microbatches:
+                loss = finish(self._stages[0](*args, **kwargs))
+                if train:
+                    loss.backward()
+
+    def _run_timetable(self, microbatches: Sequence[Microbatch], train: bool) -> None:
+        count = len(microbatches)
+        if train and (possible := self.microbatch_count(max(count, 1))) != count:
+            raise UserError(
+                f"The schedule {self._name} cannot train on {count} microbatches with pp={self._mesh.size('pp')}. "
+                f"The next number that it can is {possible}; microbatch_count() finds it."
+            )
+        if not all(microbatch.args for microbatch in microbatches):
+            raise UserError(
+                "A pipelined model needs a positional argument, in whose place each stage gets the outputs of the "
+                "one before. Pass the model's main input by position, and not by keyword."
+            )
+        events = [event.what for event in timetable(self._schedule, self._mesh.size("pp"), count, train)]
+        last_actions = {event.stage: event for event in events if isinstance(event, Action)}
+        step = _Step(self._stages, len(self._ranks), microbatches, train)
+        post = Post(self._mesh)
+        sharded = {index: stage for index, stage in self._stages.items() if train and _is_sharded(stage)}
+        for stage in sharded.values():
+            _set_reducing(stage, False)
+        finished: list[Stage] = []
+        for event in events:
+            if isinstance(event, Transfer):
+                if event.source in self._stages and event.target not in self._stages:
+                    post.send(step.messages.pop(event), self._ranks[event.target])
+                elif event.target in self._stages and event.source not in self._stages:
+                    step.messages[event] = post.receive(self._ranks[event.source])
+            elif event.stage in self._stages:
+                # A finished stage has sent its last gradients by now, so no other rank waits for its reduction.
+                _reduce(finished)
+                step.compute(event)
+                if event.stage in sharded and event.kind == WEIGHT_BACKWARD:
+                    _end_backward(sharded[event.stage])
+                if event.stage in sharded and event == last_actions[event.stage]:
+                    finished.append(sharded[event.stage])
+        _reduce(finished)
+        post.flush()
+
+
+class _Step:
+    """What is under way during one run. An exception leaves nothing behind for the next."""
+
+    def __init__(self, stages: dict[int, Stage], count: int, microbatches: Sequence[Microbatch], train: bool) -> None:
+        self._stages, self._last, self._microbatches, self._train = stages, count - 1, microbatches, train
+        self._graphs: dict[tuple[int, int], StageGraph] = {}
+        self._seeds: dict[int, list[Tensor | None]] = {}
+        self.messages: dict[Transfer, Message] = {}
+
+    def compute(self, action: Action) -> None:
+        kind, stage, index = action
+        if kind == FORWARD:
+            self._forward(stage, index)
+        elif kind == WEIGHT_BACKWARD:
+            self._graphs.pop((stage, index)).backward_weights()
+        else:
+            self._backward(stage, index, split=kind == INPUT_BACKWARD)
+
+    def _forward(self, stage: int, index: int) -> None:
+        args, kwargs, finish = self._microbatches[index]
+        graph = StageGraph()
+        if stage > 0:
+            message = self._take(Transfer(stage - 1, stage, index))
+            args = (unpack(message.structure, graph.enter(message.tensors, message.differentiable)), *args[1:])
+            del message
+        outputs = self._stages[stage](*args, **kwargs)
+        if stage < self._last:
+            message = self.messages[Transfer(stage, stage + 1, index)] = pack(outputs)
+            graph.leave(message.tensors)
+            message.tensors = [tensor.detach() for tensor in message.tensors]
+        elif self._train:
+            loss = finish(outputs)
+            if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+                raise UserError("A microbatch's loss must be a scalar tensor that depends on a trainable parameter.")
+            graph.leave([loss])
+            self._seeds[index] = [torch.ones_like(loss)]
+        else:
+            finish(outputs)
+        if self._train:
+            self._graphs[stage, index] = graph
+
+    def _backward(self, stage: int, index: int, split: bool) -> None:
+        if stage == self._last:
+            gradients = self._seeds.pop(index)
+        else:
+            message = self._take(Transfer(stage + 1, stage, index))
+            gradients = unpack(message.structure, message.tensors)
+        graph = self._graphs[stage, index] if split else self._graphs.pop((stage, index))
+        gradients = graph.backward(gradients, split)
+        if stage > 0:
+            self.messages[Transfer(stage, stage - 1, index)] = pack(gradients)
+
+    def _take(self, transfer: Transfer) -> Message:
+        message = self.messages.pop(transfer)
+        message.wait()
+        return message
+
+
+def _is_sharded(stage: Stage) -> bool:
+    return hasattr(stage, "_get_fsdp_state")
+
+
+def _set_reducing(stage: Any, reducing: bool) -> None:
+    """While it is not reducing, FSDP keeps a stage's weights gathered and sums their gradients locally."""
+    stage.set_is_last_backward(reducing)
+    stage.set_reshard_after_backward(reducing)
+    stage.set_requires_gradient_sync(reducing)
+
+
+def _end_backward(stage: Any) -> None:
+    """Do what FSDP does after a backward pass that it saw: widen the new gradients and, if reducing, scatter them."""
+    stage._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def _reduce(stages: list[Stage]) -> None:
+    while stages:
+        _set_reducing(stage := stages.pop(), True)
+        _end_backward(stage)

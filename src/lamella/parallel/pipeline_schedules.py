@@ -1,0 +1,159 @@
+"""The pipeline schedules, as data: which rank holds each stage, and what happens when."""
+
+from collections import deque
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from lamella.errors import UserError
+
+# A backward pass is whole, or split into the gradients of the stage's inputs and then those of its weights.
+FORWARD, BACKWARD, INPUT_BACKWARD, WEIGHT_BACKWARD = "F", "B", "I", "W"
+_DURATIONS = {FORWARD: 1, BACKWARD: 2, INPUT_BACKWARD: 1, WEIGHT_BACKWARD: 1}
+
+
+class Action(NamedTuple):
+    kind: str
+    stage: int
+    microbatch: int
+
+
+class Transfer(NamedTuple):
+    """A microbatch's activations on their way to the next stage, or their gradients on the way back."""
+
+    source: int
+    target: int
+    microbatch: int
+
+
+class Event(NamedTuple):
+    time: int
+    """In forward passes of one stage, if a backward pass takes two and a transfer none."""
+    what: Action | Transfer
+
+
+@dataclass(frozen=True)
+class Schedule:
+    stages_per_rank: int = 1
+    v_shaped: bool = False
+    """Whether the later stages run back through the ranks, so that the first rank has the last stage too."""
+    torch_class: str | None = None
+    """Where torch.distributed.pipelining keeps the order of its actions."""
+    forward_first: bool = False
+    in_rounds: bool = False
+    """Whether the microbatches must divide into equal rounds of at least one for each rank."""
+    microbatches_per_rank: int = 0
+    """The least that it can run."""
+
+    def stage_ranks(self, pp: int) -> list[int]:
+        """The position along pp of each stage. One rank has one stage, whatever the schedule."""
+        ranks = list(range(pp))
+        return ranks if pp == 1 else ranks + ranks[::-1] if self.v_shaped else ranks * self.stages_per_rank
+
+    def microbatch_count(self, pp: int, at_least: int) -> int:
+        """The smallest number of microbatches from `at_least` that the schedule can train on."""
+        if pp == 1:
+            return at_least
+        count = max(at_least, self.microbatches_per_rank * pp)
+        while self.in_rounds and count % max(1, count // pp):
+            count += 1
+        return count
+
+
+SCHEDULES = {
+    "gpipe": Schedule(forward_first=True),
+    "1f1b": Schedule(),
+    "interleaved-1f1b": Schedule(2, torch_class="ScheduleInterleaved1F1B", in_rounds=True),
+    "looped-bfs": Schedule(2, torch_class="ScheduleLoopedBFS"),
+    "zero-bubble": Schedule(2, torch_class="ScheduleInterleavedZeroBubble", in_rounds=True),
+    "zbv": Schedule(2, v_shaped=True, torch_class="ScheduleZBVZeroBubble"),
+    "dualpipev": Schedule(2, v_shaped=True, torch_class="ScheduleDualPipeV", microbatches_per_rank=2),
+}
+
+
+def find_schedule(name: str) -> Schedule:
+    if name not in SCHEDULES:
+        close = "".join(f" Did you mean {match}?" for match in get_close_matches(str(name).lower(), SCHEDULES, n=1))
+        raise UserError(f"There is no pipeline schedule {name!r}.{close} Choose one of {', '.join(SCHEDULES)}.")
+    return SCHEDULES[name]
+
+
+@lru_cache(maxsize=32)
+def timetable(schedule: Schedule, pp: int, microbatches: int, train: bool) -> tuple[Event, ...]:
+    """All ranks' actions and transfers in one order, found by playing the schedule through.
+
+    Ranks that each follow it cannot deadlock, even if a send waits for its receive, and NCCL, which has no tags, finds
+    every pair's messages in the same order on both sides.
+    """
+    ranks = schedule.stage_ranks(pp)
+    queues = [deque(actions) for actions in _actions(schedule, pp, microbatches, train)]
+    free_at = [0] * pp
+    sent_at: dict[Transfer, int] = {}
+    events = []
+    while any(queues):
+        before = len(events)
+        for rank, queue in enumerate(queues):
+            while queue:
+                kind, stage, microbatch = action = queue[0]
+                step = 1 if kind == FORWARD else -1
+                incoming, outgoing = (
+                    Transfer(stage - step, stage, microbatch),
+                    Transfer(stage, stage + step, microbatch),
+                )
+                if kind != WEIGHT_BACKWARD and 0 <= incoming.source < len(ranks) and incoming not in sent_at:
+                    break
+                queue.popleft()
+                start = max(free_at[rank], sent_at.get(incoming, 0))
+                free_at[rank] = start + _DURATIONS[kind]
+                events.append(Event(start, action))
+                if kind != WEIGHT_BACKWARD and 0 <= outgoing.target < len(ranks):
+                    sent_at[outgoing] = free_at[rank]
+                    events.append(Event(free_at[rank], outgoing))
+        if len(events) == before:
+            raise RuntimeError(f"{schedule} deadlocks on {pp} ranks with {microbatches} microbatches.")
+    return tuple(sorted(events, key=lambda event: (event.time, isinstance(event.what, Action))))
+
+
+def _actions(schedule: Schedule, pp: int, count: int, train: bool) -> list[list[Action]]:
+    """What each rank computes, in order."""
+    if not train:
+        return [_forward_only(schedule.stage_ranks(pp), rank, count) for rank in range(pp)]
+    if schedule.torch_class is not None and pp > 1:
+        return _from_torch(schedule.torch_class, schedule.stages_per_rank, pp, count)
+    return [_alternating(rank, count, count if schedule.forward_first else pp - rank) for rank in range(pp)]
+
+
+def _alternating(stage: int, count: int, in_flight: int) -> list[Action]:
+    """Forward passes until `in_flight` microbatches are open, and then a backward pass before each further one."""
+    actions = []
+    for index in range(count + in_flight):
+        if index >= in_flight:
+            actions.append(Action(BACKWARD, stage, index - in_flight))
+        if index < count:
+            actions.append(Action(FORWARD, stage, index))
+    return actions
+
+
+def _forward_only(ranks: list[int], rank: int, count: int) -> list[Action]:
+    """Rounds of one microbatch for each rank follow each other through the stages."""
+    pp = max(ranks) + 1
+    actions = [Action(FORWARD, stage, index) for stage, at in enumerate(ranks) if at == rank for index in range(count)]
+    return sorted(actions, key=lambda a: a.microbatch // pp * len(ranks) + a.microbatch % pp + a.stage)
+
+
+def _from_torch(name: str, stages_per_rank: int, pp: int, count: int) -> list[list[Action]]:
+    from torch.distributed import pipelining  # It takes seconds to import.
+
+    # The order depends only on these numbers, so it needs neither modules nor a process group.
+    stage = SimpleNamespace(num_stages=stages_per_rank * pp, group_size=pp, group_rank=0, submod=None)
+    order = getattr(pipelining, name)([stage] * stages_per_rank, count).pipeline_order
+    return [
+        [
+            Action(part.computation_type.value, part.stage_index, part.microbatch_index)
+            for action in filter(None, order[rank])
+            for part in action.sub_actions or [action]
+        ]
+        for rank in range(pp)
+    ]
