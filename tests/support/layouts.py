@@ -133,7 +133,7 @@ def _reference(build, batch, call, steps):
 
 def train(case, mesh):
     """Run a case on this rank."""
-    model, outcome = case.model().to(case.dtype), Outcome()
+    model, outcome = case.model() if case.dtype == torch.float32 else case.model().to(case.dtype), Outcome()
     parallel = ParallelModel(
         model, case.plan(model), mesh, schedule=case.schedule, prepare=case.prepare, accumulate=True
     )

@@ -12,9 +12,11 @@ from lamella.kernels.norm import sum_of_squares
 from lamella.parallel.fsdp import FullySharded
 from lamella.parallel.mesh import Mesh
 from lamella.parallel.parameters import allocate, hold_parameters, local, own_shard, replace_parameters
+from lamella.parallel.pipeline import Pipeline
 from lamella.parallel.placement import Placement, place_parameters
 from lamella.parallel.plan import STYLED_AXES, Microbatch, Plan
 from lamella.parallel.replicas import GradientSums
+from lamella.parallel.stages import cut_stages
 
 
 class ParallelModel:
@@ -42,7 +44,7 @@ class ParallelModel:
         """The blocks of the whole model, in order."""
         _start_alike(model, mesh)
 
-        chain = [(0, model)]
+        chain = cut_stages(model, plan, mesh.size("pp"), schedule)
         self.stages = [stage for rank, stage in chain if rank == mesh.index("pp")]
         placements = place_parameters(model, plan, mesh, chain)
         shard_stages(model, self.stages, plan, placements, mesh)
@@ -60,7 +62,8 @@ class ParallelModel:
             if parameter.placement.is_first_copy(mesh):
                 self._counted[parameter.placement.block].append(parameter.outward)
         self._sums = GradientSums(self._held, placements, mesh) if mesh.layout.world_size > 1 else None
-        self.reports = mesh.index("tp") == mesh.index("cp") == 0
+        self._pipeline = Pipeline(self.stages, mesh, schedule)
+        self.reports = self._pipeline.has_last and mesh.index("tp") == mesh.index("cp") == 0
         """True on exactly one of the ranks of each data-parallel replica that see its outputs."""
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -69,7 +72,7 @@ class ParallelModel:
 
     def microbatch_count(self, at_least: int) -> int:
         """The smallest number of microbatches from `at_least` that the schedule can run."""
-        return at_least
+        return self._pipeline.microbatch_count(at_least)
 
     def run(self, microbatches: Sequence[Microbatch], train: bool) -> None:
         """Run the microbatches. With `train`, replace each gradient by its sum over them and over all replicas."""
@@ -79,11 +82,7 @@ class ParallelModel:
         for parameter in self._held:
             parameter.face_inward()
         try:
-            with torch.set_grad_enabled(train):
-                for args, kwargs, finish in microbatches:
-                    loss = finish(self.stages[0](*args, **kwargs))
-                    if train:
-                        loss.backward()
+            self._pipeline.run(microbatches, train)
         finally:
             if self._fsdp is not None:
                 self._fsdp.reshard()
@@ -123,21 +122,21 @@ def shard_stages(
     model: nn.Module, stages: Sequence[nn.Module], plan: Plan, placements: Mapping[str, Placement], mesh: Mesh
 ) -> None:
     """Put the plan's communication around the modules that `stages` hold, and cut their parameters to match."""
-    held = {module for stage in stages for module in stage.modules()}
+    modules = [dict(stage.named_modules(remove_duplicate=False)) for stage in stages]
     for axis in STYLED_AXES:
         if (group := mesh.group(axis)) is None:
             continue
-        done = set()
-        for name, module, style in plan.styled_modules(model, axis):
-            if style.wrap is None:
-                continue
-            if not name:
-                for stage in stages:
-                    # Tasks read the model's arguments from its signature.
-                    stage.forward = functools.wraps(stage.forward)(style.wrap(stage, group))
-            elif module in held and (module, id(style)) not in done:
-                done.add((module, id(style)))
-                module.forward = style.wrap(module, group)
+        # A module may have several names, and be in several stages.
+        wraps = dict.fromkeys(
+            (held[name], style.wrap)
+            for name, _, style in plan.styled_modules(model, axis)
+            for held in modules
+            if name in held and style.wrap is not None
+        )
+        for module, wrap in wraps:
+            forward = wrap(module, group)
+            # Tasks read the model's arguments from its signature.
+            module.forward = functools.wraps(module.forward)(forward) if module in stages else forward
     replace_parameters(stages, lambda name, parameter: own_shard(parameter, placements[name], mesh))
 
 

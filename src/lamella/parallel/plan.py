@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from lamella.backward.blocks import find_blocks
 from lamella.errors import UserError
 from lamella.parallel.layout import Layout, Split, require_workable
+from lamella.parallel.pipeline_schedules import find_schedule
 from lamella.spmd import S
 from lamella.spmd.types import AxisType
 
@@ -74,7 +75,7 @@ class Plan:
     def problems(self, model: nn.Module, schedule: str = "1f1b") -> Callable[[Layout], Iterator[str]]:
         """A function that gives the reasons, if any, why a layout cannot run this model."""
         blocks = len(self.named_blocks(model))
-        stages = 1
+        stages = find_schedule(schedule).stages_per_rank
         splits = [*self.splits, *self._parameter_splits(model)]
 
         def reasons(layout: Layout) -> Iterator[str]:

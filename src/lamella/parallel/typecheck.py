@@ -7,6 +7,7 @@ from lamella.parallel.mesh import VIEWS, Mesh
 from lamella.parallel.model import shard_stages
 from lamella.parallel.placement import Placement, place_parameters
 from lamella.parallel.plan import Microbatch, Plan
+from lamella.parallel.stages import cut_stages
 from lamella.spmd import I, P, R, V
 from lamella.spmd.tensor_type import tensors_in
 
@@ -18,7 +19,7 @@ def check_types(model: nn.Module, plan: Plan, mesh: Mesh, microbatch: Microbatch
     all the stages in turn, sharded along the other axes. `model` needs real values, and is used up.
     """
     plan.check(model, mesh.layout, schedule)
-    chain = [(0, model)]
+    chain = cut_stages(model, plan, mesh.size("pp"), schedule)
     stages = [stage for _, stage in chain]
     placements = place_parameters(model, plan, mesh, chain)
     shard_stages(model, stages, plan, placements, mesh)
@@ -33,7 +34,7 @@ def check_types(model: nn.Module, plan: Plan, mesh: Mesh, microbatch: Microbatch
         spmd.assert_type([args, kwargs], {"data": V}, I)
         outputs = stages[0](*args, **kwargs)
         for stage in stages[1:]:
-            outputs = stage(*(outputs if isinstance(outputs, tuple) else (outputs,)), *args[1:], **kwargs)
+            outputs = stage(outputs, *args[1:], **kwargs)
         for output in tensors_in(outputs):
             _require_whole(output)
         # The task sees whole outputs and knows nothing of the layout, so there is nothing in it to check.
