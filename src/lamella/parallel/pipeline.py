@@ -36,7 +36,7 @@ class Pipeline:
     """
 
     def __init__(self, stages: Sequence[Stage], mesh: Mesh, schedule: str = "1f1b") -> None:
-        self._mesh, self._name, self._schedule = mesh, schedule, find_schedule(schedule)
+        self._mesh, self._schedule = mesh, find_schedule(schedule)
         self._ranks = self._schedule.stage_ranks(mesh.size("pp"))
         held = [index for index, rank in enumerate(self._ranks) if rank == mesh.index("pp")]
         self._stages = dict(zip(held, stages, strict=True))
@@ -45,7 +45,7 @@ class Pipeline:
 
     def microbatch_count(self, at_least: int) -> int:
         """The smallest number of microbatches from `at_least` that the schedule can train on."""
-        return self._schedule.microbatch_count(self._mesh.size("pp"), at_least)
+        return at_least
 
     def run(self, microbatches: Sequence[Microbatch], train: bool) -> None:
         """Run each microbatch forward once. With `train`, add the sum of their gradients to `.grad`."""
@@ -59,18 +59,12 @@ class Pipeline:
                     loss.backward()
 
     def _run_timetable(self, microbatches: Sequence[Microbatch], train: bool) -> None:
-        count = len(microbatches)
-        if train and (possible := self.microbatch_count(max(count, 1))) != count:
-            raise UserError(
-                f"The schedule {self._name} cannot train on {count} microbatches with pp={self._mesh.size('pp')}. "
-                f"The next number that it can is {possible}; microbatch_count() finds it."
-            )
         if not all(microbatch.args for microbatch in microbatches):
             raise UserError(
                 "A pipelined model needs a positional argument, in whose place each stage gets the outputs of the "
                 "one before. Pass the model's main input by position, and not by keyword."
             )
-        events = [event.what for event in timetable(self._schedule, self._mesh.size("pp"), count, train)]
+        events = [event.what for event in timetable(self._schedule, self._mesh.size("pp"), len(microbatches), train)]
         last_actions = {event.stage: event for event in events if isinstance(event, Action)}
         step = _Step(self._stages, len(self._ranks), microbatches, train)
         post = Post(self._mesh)

@@ -43,9 +43,9 @@ class Schedule:
     """Where torch.distributed.pipelining keeps the order of its actions."""
     forward_first: bool = False
     in_rounds: bool = False
-    """Whether the microbatches must divide into equal rounds of at least one for each rank."""
-    microbatches_per_rank: int = 0
-    """The least that it can run."""
+    """Whether torch's class wants the microbatches to divide into equal rounds of at least one for each rank."""
+    microbatches_per_rank: int = 1
+    """The least that torch's class accepts."""
 
     def stage_ranks(self, pp: int) -> list[int]:
         """The position along pp of each stage. One rank has one stage, whatever the schedule."""
@@ -54,12 +54,7 @@ class Schedule:
 
     def microbatch_count(self, pp: int, at_least: int) -> int:
         """The smallest number of microbatches from `at_least` that the schedule can train on."""
-        if pp == 1:
-            return at_least
-        count = max(at_least, self.microbatches_per_rank * pp)
-        while self.in_rounds and count % max(1, count // pp):
-            count += 1
-        return count
+        return at_least
 
 
 SCHEDULES = {
@@ -121,7 +116,7 @@ def _actions(schedule: Schedule, pp: int, count: int, train: bool) -> list[list[
     if not train:
         return [_forward_only(schedule.stage_ranks(pp), rank, count) for rank in range(pp)]
     if schedule.torch_class is not None and pp > 1:
-        return _from_torch(schedule.torch_class, schedule.stages_per_rank, pp, count)
+        return _from_torch(schedule, pp, count)
     return [_alternating(rank, count, count if schedule.forward_first else pp - rank) for rank in range(pp)]
 
 
@@ -143,17 +138,22 @@ def _forward_only(ranks: list[int], rank: int, count: int) -> list[Action]:
     return sorted(actions, key=lambda a: a.microbatch // pp * len(ranks) + a.microbatch % pp + a.stage)
 
 
-def _from_torch(name: str, stages_per_rank: int, pp: int, count: int) -> list[list[Action]]:
+def _from_torch(schedule: Schedule, pp: int, count: int) -> list[list[Action]]:
+    """Where torch refuses this number of microbatches, the order is that of the next one, less the surplus."""
     from torch.distributed import pipelining  # It takes seconds to import.
 
+    accepted = max(count, schedule.microbatches_per_rank * pp)
+    while schedule.in_rounds and accepted % max(1, accepted // pp):
+        accepted += 1
     # The order depends only on these numbers, so it needs neither modules nor a process group.
-    stage = SimpleNamespace(num_stages=stages_per_rank * pp, group_size=pp, group_rank=0, submod=None)
-    order = getattr(pipelining, name)([stage] * stages_per_rank, count).pipeline_order
+    stage = SimpleNamespace(num_stages=schedule.stages_per_rank * pp, group_size=pp, group_rank=0, submod=None)
+    order = getattr(pipelining, str(schedule.torch_class))([stage] * schedule.stages_per_rank, accepted).pipeline_order
     return [
         [
             Action(part.computation_type.value, part.stage_index, part.microbatch_index)
             for action in filter(None, order[rank])
             for part in action.sub_actions or [action]
+            if part.microbatch_index < count
         ]
         for rank in range(pp)
     ]
