@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import tyro
 
 from lamella.cli.parsing import parse
-from lamella.loop.config import JobConfig, Options, RunConfig
+from lamella.loop.config import JobConfig, Options, PlanConfig, RunConfig
 
 
 class EvalOptions(JobConfig):
@@ -25,6 +25,13 @@ class DataCommandOptions(JobConfig):
 
     as_json: bool = False
     """Print a line of input_ids and labels for each row that is kept."""
+
+
+class PlanOptions(PlanConfig):
+    """Show how a training run would fit, without loading weights or data."""
+
+    as_json: bool = False
+    """Print the plan as JSON."""
 
 
 def train(arguments: Sequence[str]) -> None:
@@ -54,6 +61,19 @@ def data(arguments: Sequence[str]) -> None:
     job = Job(JobConfig, _given(options))
     train, held_out, *_ = *job.datasets, None
     show_data(Prepared(train, held_out), job.provider.tokenizer, options.as_json)
+
+
+def plan(arguments: Sequence[str]) -> None:
+    """Show how a run would fit in memory, and rank layouts, without a GPU."""
+    options = parse(PlanOptions, "plan", arguments)
+    from lamella.cli.plan import show_plan
+    from lamella.loop import plan
+
+    result = plan(**_given(options))
+    if options.as_json:
+        _show(result, as_json=True)
+    else:
+        show_plan(result)
 
 
 def export(arguments: Sequence[str]) -> None:
@@ -96,6 +116,7 @@ COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": train,
     "eval": evaluate,
     "data": data,
+    "plan": plan,
     "export": export,
     "report": report,
 }

@@ -7,6 +7,7 @@ from lamella.lazy import lazy_exports
 if TYPE_CHECKING:
     from lamella.loop import events, metrics
     from lamella.loop.config import JobConfig, RunConfig
+    from lamella.loop.forecast import plan
     from lamella.loop.inference import evaluate
     from lamella.loop.providers import ModelProvider
     from lamella.loop.task import Inputs, Loss, Task
@@ -25,12 +26,14 @@ __all__ = [
     "evaluate",
     "events",
     "metrics",
+    "plan",
 ]
 
 __getattr__ = lazy_exports(
     __name__,
     modules=("events", "metrics"),
     config=("JobConfig", "RunConfig"),
+    forecast=("plan",),
     inference=("evaluate",),
     providers=("ModelProvider",),
     task=("Inputs", "Loss", "Task"),

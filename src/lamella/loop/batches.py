@@ -65,7 +65,7 @@ class Feed(Dataset[list[Share]]):
             items = [self.dataset[row] for row in rows] + [self.dataset.blank()] * (self.micro_batch_size - len(rows))
         else:
             items = [self._seeded_item(step, row) for row in rows or [0]]
-        batch = getattr(self.dataset, "collate", default_collate)(items)
+        batch = _collate(self.dataset, items)
         return Share(self.prepare(batch), rows, _count_tokens(batch, len(rows)) if rows else 0)
 
     def _seeded_item(self, step: int, row: int) -> Any:
@@ -75,6 +75,16 @@ class Feed(Dataset[list[Share]]):
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
         return self.dataset[row]
+
+
+def longest_row(dataset: Any) -> Any:
+    """A batch of one row, the longest as far as the data set can tell."""
+    lengths = getattr(dataset, "lengths", None)
+    return _collate(dataset, [dataset[0 if lengths is None else int(np.argmax(lengths))]])
+
+
+def _collate(dataset: Any, items: list[Any]) -> Any:
+    return getattr(dataset, "collate", default_collate)(items)
 
 
 def mean_context(dataset: Any) -> float:

@@ -146,7 +146,7 @@ class UpdateConfig(Options):
     """How updates are rounded to bfloat16. With nearest, small ones vanish."""
     master_weights: bool = False
     """Keep a float32 copy of bfloat16 parameters in the optimizer."""
-    policy: Literal["auto", "keep", "selective", "recompute"] = "auto"
+    policy: Literal["auto", "keep", "selective", "recompute", "recompute+offload"] = "auto"
     """What each block keeps for the backward pass. auto: as much as fits."""
     passes: list[str | dict[str, Any]] = []
     """Passes over the gradient between blocks, such as [{name: clip, max_norm: 1}]."""
@@ -157,6 +157,15 @@ class UpdateConfig(Options):
         if self.state_dtype != "auto":
             return self.state_dtype
         return "float32" if self.master_weights else parameters
+
+
+class PlanConfig(UpdateConfig, ModelConfig):
+    """Show how a training run would fit, without loading weights or data."""
+
+    seq_len: PositiveInt = 2048
+    """Tokens in a row."""
+    devices: PositiveInt | None = None
+    """Rank the layouts over so many devices."""
 
 
 class RunConfig(UpdateConfig, JobConfig):

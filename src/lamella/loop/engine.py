@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from lamella.backward import find_blocks
+from lamella.backward.tiling import tile
 from lamella.data import Order
 from lamella.errors import UserError
 from lamella.loop.adjoints import BlockRuntime
-from lamella.loop.batches import Feed, Share
+from lamella.loop.batches import Feed, Share, longest_row
+from lamella.loop.config import JobConfig
+from lamella.loop.hardware import avoid_fragmentation, describe_hardware
 from lamella.loop.job import Job
-from lamella.loop.planning import choose_memory_plan
+from lamella.loop.planning import describe_work, require_fit
 from lamella.loop.task import Loss
 from lamella.parallel import Mesh, Microbatch, ParallelModel, Plan
 
@@ -31,33 +34,43 @@ def block_names(model: nn.Module, plan: Plan) -> list[str]:
 class Engine:
     """Builds this rank's part of the job's model, fits it to the memory, and loads its weights."""
 
-    def __init__(self, job: Job, mesh: Mesh) -> None:
+    def __init__(self, job: Job[JobConfig], mesh: Mesh) -> None:
         self.config, self.task, self.provider, self.mesh = job.config, job.task, job.provider, mesh
-        self.dtype = job.dtype(mesh.device)
-
+        on_gpu = mesh.device.type == "cuda"
+        self.dtype = job.dtype(on_gpu)
         model = job.build_model(self.dtype)
         self.parameter_names = [name for name, _ in model.named_parameters()]
         plan = self.provider.plan(model)
         plan.check(model, mesh.layout, self.config.pipeline_schedule)
         blocks = block_names(model, plan)
-        self.memory = mesh.broadcast(choose_memory_plan(job, model, blocks, mesh))
+
+        row = self.task.inputs(model, self.task.prepare(longest_row(job.datasets[0])), {})
+        work = describe_work(self.config, self.provider, model, plan, blocks, row, on_gpu)
+        # All ranks must choose alike, so they plan for the one with the least memory.
+        hardware = min(mesh.gather(describe_hardware(mesh.device, self.config.memory)), key=lambda each: each.memory)
+        self.memory = require_fit(work, self.config, hardware)
+        if on_gpu and self.memory.peak_bytes > hardware.memory / 2:
+            avoid_fragmentation()
+        for name in work.footprint.tileable if self.memory.tile_tokens else ():
+            tile(model.get_submodule(name), self.memory.tile_tokens or 0)
+
         compiled = getattr(self.config, "compile", False)
         self.blocks = BlockRuntime(
             blocks,
             self.memory.policies,
             job.object("passes"),
-            compile=mesh.device.type == "cuda" if compiled is None else compiled,
+            # Tiles are a loop that the compiler cannot see into.
+            compile=on_gpu and not self.memory.tile_tokens if compiled is None else compiled,
             seed=self.config.seed,
             mesh=mesh,
         )
-        rows_per_rank = math.ceil(self.config.batch_size / mesh.data_size)
         self.model = ParallelModel(
             model,
             plan,
             mesh,
             schedule=self.config.pipeline_schedule,
             prepare=self.blocks.wrap,
-            accumulate=rows_per_rank > self.memory.micro_batch_size,
+            accumulate=self.memory.microbatches > 1,
         )
         self.provider.load(self.model)
         for stage in self.model.stages:

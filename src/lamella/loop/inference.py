@@ -16,7 +16,7 @@ def evaluate(model: Any, data: Any, task: Any = "sft", **options: Any) -> dict[s
     return job.on_every_rank(partial(_evaluate_on_this_rank, job))
 
 
-def _evaluate_on_this_rank(job: Job) -> dict[str, Any]:
+def _evaluate_on_this_rank(job: Job[JobConfig]) -> dict[str, Any]:
     with job.running() as mesh:
         dataset = job.datasets[-1]
         results = Engine(job, mesh).evaluate(dataset)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lamella.data import DataOptions, TokenRows, prepare
 from lamella.data.display import describe as describe_data
 from lamella.errors import UserError
-from lamella.loop.config import JobConfig
+from lamella.loop.config import JobConfig, ModelConfig
 from lamella.loop.language import LanguageModelling
 from lamella.loop.providers import ModelProvider, ModuleProvider
 from lamella.loop.references import describe, resolve
@@ -24,6 +24,7 @@ from lamella.parallel import Mesh
 from lamella.seeds import derive_seed
 
 T = TypeVar("T")
+Config = TypeVar("Config", bound=ModelConfig, covariant=True)
 
 TASKS: dict[str, Callable[[Any], Task]] = {"sft": lambda config: LanguageModelling()}
 
@@ -33,10 +34,10 @@ _LISTED_OBJECTS = ("trackers", "passes")
 _DATA_OBJECTS = ("data", "eval_data")
 
 
-class Job:
+class Job(Generic[Config]):
     """Nothing is loaded until it is needed, and a job is pickled as its options, so it can travel to new ranks."""
 
-    def __init__(self, kind: type[JobConfig], options: Mapping[str, Any], *, predicts: bool = False) -> None:
+    def __init__(self, kind: type[Config], options: Mapping[str, Any], *, predicts: bool = False) -> None:
         self._given = {name: value for name, value in options.items() if value is not None}
         self.config = kind.read({name: _plain(name, value) for name, value in self._given.items()})
         self._predicts = predicts
@@ -72,7 +73,7 @@ class Job:
         return TASKS[task](self.config)
 
     @cached_property
-    def datasets(self) -> list[Any]:
+    def datasets(self: "Job[JobConfig]") -> list[Any]:
         """The data set, followed by the held-out one if there is one."""
         data, held_out = (_data(self.object(name)) for name in _DATA_OBJECTS)
         if not _is_tokenized_by_us(data):
@@ -97,7 +98,7 @@ class Job:
         )
         return [dataset for dataset in prepared if dataset is not None]
 
-    def show_data(self) -> None:
+    def show_data(self: "Job[JobConfig]") -> None:
         for dataset, title, samples in zip(self.datasets, ("Data", "Held-out data"), (1, 0), strict=False):
             if isinstance(dataset, TokenRows):
                 Console(stderr=True, soft_wrap=True).print(
@@ -105,23 +106,23 @@ class Job:
                 )
 
     @property
-    def hyperparameters(self) -> dict[str, Any]:
+    def hyperparameters(self: "Job[JobConfig]") -> dict[str, Any]:
         """Those of the providers and the task, by whose they are."""
         owners = {"model": self.provider, "task": self.task}
         owners |= {name: self.object(name) for name in ("optimizer", "schedule")}
         owners["data"] = self.datasets[0]
         return {f"{name}_settings": dict(found) for name, owner in owners.items() if (found := _settings(owner))}
 
-    def dtype(self, device: torch.device) -> torch.dtype:
+    def dtype(self, on_gpu: bool) -> torch.dtype:
         if self.config.dtype != "auto":
             return getattr(torch, self.config.dtype)
-        return torch.bfloat16 if device.type == "cuda" else torch.float32
+        return torch.bfloat16 if on_gpu else torch.float32
 
-    def build_model(self, dtype: torch.dtype) -> nn.Module:
+    def build_model(self: "Job[JobConfig]", dtype: torch.dtype) -> nn.Module:
         torch.manual_seed(derive_seed(self.config.seed, "build"))
         return self.provider.build(dtype, self.task, self.datasets[0])
 
-    def on_every_rank(self, function: Callable[[], T]) -> T:
+    def on_every_rank(self: "Job[JobConfig]", function: Callable[[], T]) -> T:
         """Call `function` here if this process is a rank, or the only one. Otherwise start the ranks to call it."""
         layout = self.config.layout
         if layout.world_size == 1 or dist.is_initialized() or "RANK" in os.environ:
@@ -129,13 +130,13 @@ class Job:
         from lamella.parallel import launch
 
         # Done once here, a mistake is reported before any rank starts, and the ranks find the data in the cache.
-        model = self.build_model(torch.float32 if self.config.dtype == "auto" else getattr(torch, self.config.dtype))
+        model = self.build_model(self.dtype(on_gpu=False))
         self.provider.plan(model).check(model, layout, self.config.pipeline_schedule)
         del model
         return launch(function, layout.world_size)
 
     @contextmanager
-    def running(self) -> Iterator[Mesh]:
+    def running(self: "Job[JobConfig]") -> Iterator[Mesh]:
         """Join the other ranks for the length of the job."""
         # Before any collective, so that no rank times out while another one tokenizes.
         self.datasets  # noqa: B018

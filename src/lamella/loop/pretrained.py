@@ -10,12 +10,14 @@ import transformers
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from lamella.backward.footprint import ModelFootprint
 from lamella.data.chat import load_template
 from lamella.errors import UserError
 from lamella.loop.config import ModelConfig
 from lamella.loop.providers import ModelProvider
-from lamella.loop.task import Task
+from lamella.loop.task import Inputs, Task
 from lamella.models import Decoder, DecoderConfig
+from lamella.models.footprint import decoder_footprint
 from lamella.models.initialise import initial_value
 from lamella.models.plans import decoder_plan
 from lamella.parallel import ParallelModel, Plan
@@ -86,6 +88,10 @@ class Pretrained(ModelProvider):
             tokenizer = self.tokenizer
             tokenizer.chat_template = load_template(template)
         export_model(folder, state, self.mapper, source=self.folder, tokenizer=tokenizer, group=group)
+
+    def footprint(self, model: nn.Module, row: Inputs, on_gpu: bool) -> ModelFootprint | None:
+        assert isinstance(model, Decoder)
+        return decoder_footprint(model, row.args[0].numel(), on_gpu)
 
     def flops_per_token(self, context: float) -> float:
         return self.config.flops_per_token(context)

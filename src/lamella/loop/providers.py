@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from lamella.backward.footprint import ModelFootprint
 from lamella.errors import UserError
 from lamella.loop.references import describe
-from lamella.loop.task import Task
+from lamella.loop.task import Inputs, Task
 from lamella.parallel import ParallelModel, Plan
 from lamella.state import model_state, save_weights
 
@@ -29,7 +30,10 @@ class ModelProvider:
     """Used when the run names none."""
 
     def build(self, dtype: torch.dtype, task: Task, dataset: Any) -> nn.Module:
-        """The whole model. Build it on the meta device, and each rank allocates only its own part."""
+        """The whole model. Build it on the meta device, and each rank allocates only its own part.
+
+        `dataset` is None when a run is only being planned.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define build(dtype, task, dataset).")
 
     def plan(self, model: nn.Module) -> Plan:
@@ -42,6 +46,10 @@ class ModelProvider:
     def export(self, model: ParallelModel, out: Path) -> None:
         """Write the trained model into the run's folder. Every rank calls it."""
         save_weights(out / "model", model_state(model), group=model.mesh.host_group)
+
+    def footprint(self, model: nn.Module, row: Inputs, on_gpu: bool) -> ModelFootprint | None:
+        """What the model keeps and computes for one row, for the planner. None: find out by tracing it."""
+        return None
 
     def flops_per_token(self, context: float) -> float | None:
         """For the MFU: a training step's operations for a token that attends to `context` others."""

@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_SAVES = 30 * 60
 _FIXED_OPTIONS = ("task", "seed", "batch_size", "from_scratch", "optimizer", "master_weights")
 
 
-def identity(job: Job) -> dict[str, Any]:
+def identity(job: Job[RunConfig]) -> dict[str, Any]:
     dataset = job.datasets[0]
     return {
         "model": job.provider.identity,

@@ -44,7 +44,6 @@ class Trainer:
 
     def __init__(self, model: Any, data: Any, task: Any = "sft", *, out: Any, **options: Any) -> None:
         self.job = Job(RunConfig, {"model": model, "data": data, "task": task, "out": out, **options})
-        assert isinstance(self.job.config, RunConfig)
         self.config = self.job.config
         self._handlers: list[tuple[type[events.Event], Callable[[Any], object]]] = []
 
@@ -96,7 +95,8 @@ class Trainer:
         for hook in self._before_step:
             hook(step)
         self._emit(events.StepStarted(step))
-        torch.manual_seed(derive_seed(self.config.seed, "step", step, self.engine.mesh.data_rank))
+        mesh = self.engine.mesh
+        torch.manual_seed(derive_seed(self.config.seed, "step", step, mesh.data_rank, mesh.index("pp")))
 
         statistics = self.engine.compute_loss(shares, train=True)
         self._emit(events.GradientsReady(step))

@@ -17,8 +17,7 @@ _DEFAULT_WARMUP_FRACTION = 0.03
 class Update:
     """Applies a step's gradients, with no host synchronisation if the optimizer is one of ours."""
 
-    def __init__(self, job: Job, engine: Engine, total_steps: int) -> None:
-        assert isinstance(job.config, RunConfig)
+    def __init__(self, job: Job[RunConfig], engine: Engine, total_steps: int) -> None:
         self._clip = job.config.clip
         self._model = engine.model
         self.optimizer = _optimizer(job, job.config, engine, total_steps)
@@ -49,7 +48,7 @@ class Update:
         return float(self.optimizer.param_groups[0]["lr"])
 
 
-def _optimizer(job: Job, config: RunConfig, engine: Engine, total_steps: int) -> torch.optim.Optimizer:
+def _optimizer(job: Job[RunConfig], config: RunConfig, engine: Engine, total_steps: int) -> torch.optim.Optimizer:
     if callable(provider := job.object("optimizer")):
         optimizer = provider(engine.model, total_steps)
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -73,7 +72,9 @@ def _optimizer(job: Job, config: RunConfig, engine: Engine, total_steps: int) ->
     )
 
 
-def _schedule(job: Job, config: RunConfig, optimizer: torch.optim.Optimizer, total: int) -> Callable[[int], float]:
+def _schedule(
+    job: Job[RunConfig], config: RunConfig, optimizer: torch.optim.Optimizer, total: int
+) -> Callable[[int], float]:
     if callable(provider := job.object("schedule")):
         return provider(optimizer, total)
     if isinstance(config.schedule, str):

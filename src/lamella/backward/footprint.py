@@ -1,0 +1,130 @@
+"""What a model's forward pass keeps and computes, for the planner."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import flop_registry
+
+from lamella.backward.policy import Mode
+from lamella.backward.selective import is_expensive
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of one block, or of all that lies outside the blocks, for one row of a batch. Sizes are in bytes."""
+
+    kept: Mapping[Mode, float]
+    working: float
+    """Needed during the backward pass, on top of what is kept."""
+    flops: float
+    """Of the forward pass."""
+    tileable: float = 0
+    """The part of `kept["keep"]` and of `working` together that belongs to layers that can be tiled."""
+
+
+@dataclass(frozen=True)
+class ModelFootprint:
+    blocks: Sequence[Footprint]
+    outside: Footprint
+    loss_bytes: float = 0
+    """What the loss needs whatever the number of rows."""
+    logit_bytes: float = 0
+    """What it needs for each token of a chunk, which has at most `chunk_tokens`."""
+    chunk_tokens: int = 0
+    tileable: Sequence[str] = ()
+    """The names of the layers that `tile` may be applied to."""
+    tokens: int = 1
+    """In a row."""
+
+
+def trace_footprint(model: nn.Module, blocks: Sequence[str], args: Any, kwargs: Any) -> ModelFootprint:
+    """Follow a forward pass over one row on the meta device, which computes nothing and leaves the model as it is.
+
+    It raises whatever the model raises if it needs its tensors' values.
+    """
+    state = {
+        name: torch.empty_like(tensor, device="meta").requires_grad_(tensor.requires_grad)
+        for name, tensor in [*model.named_parameters(), *model.named_buffers()]
+    }
+    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+    tracer = _Tracer(resident=list(state.values()))
+    with ExitStack() as stack:
+        for name in blocks:
+            block = model.get_submodule(name)
+            stack.enter_context(block.register_forward_pre_hook(tracer.enter(name), with_kwargs=True))
+            stack.enter_context(block.register_forward_hook(tracer.leave))
+        with torch.enable_grad(), saved_tensors_hooks(tracer.save, lambda nothing: nothing), tracer:
+            outputs = torch.func.functional_call(model, state, args, kwargs)
+    # A loss of the usual kind makes a copy of the outputs, and a gradient for each of the two.
+    outside = tracer.outside.footprint(more_working=3 * sum(tensor.nbytes for tensor in _tensors(outputs)))
+    return ModelFootprint([tracer.blocks.get(name, _Tally()).footprint() for name in blocks], outside)
+
+
+@dataclass
+class _Tally:
+    inputs: int = 0
+    saved: int = 0
+    expensive: int = 0
+    largest: int = 0
+    flops: float = 0
+
+    def footprint(self, more_working: int = 0) -> Footprint:
+        keep = max(self.saved, self.inputs)
+        kept: dict[Mode, float] = {"keep": keep, "selective": min(keep, self.inputs + self.expensive)}
+        return Footprint(kept | {"recompute": self.inputs}, 2 * self.largest + more_working, self.flops)
+
+
+@dataclass(eq=False)
+class _Tracer(TorchDispatchMode):
+    resident: list[Tensor]
+    outside: _Tally = field(default_factory=_Tally)
+    blocks: dict[str, _Tally] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        self._current = self.outside
+        # Holding the storages keeps their identities from being used again.
+        self._saved = {id(storage := tensor.untyped_storage()): storage for tensor in self.resident}
+        self._inputs = dict(self._saved)
+
+    def enter(self, name: str) -> Callable[..., None]:
+        def hook(module: nn.Module, args: Any, kwargs: Any) -> None:
+            self._current = self.blocks.setdefault(name, _Tally())
+            self._current.inputs += sum(_new_bytes(tensor, self._inputs) for tensor in _tensors((args, kwargs)))
+
+        return hook
+
+    def leave(self, *ignored: Any) -> None:
+        self._current = self.outside
+
+    def save(self, tensor: Tensor) -> None:
+        size = _new_bytes(tensor, self._saved)
+        self._current.saved += size
+        self._current.largest = max(self._current.largest, size)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **kwargs or {})
+        if is_expensive(operator):
+            self._current.expensive += sum(tensor.nbytes for tensor in _tensors(result))
+        if count := flop_registry.get(getattr(operator, "overloadpacket", None)):
+            self._current.flops += count(*args, **kwargs or {}, out_val=result)
+        return result
+
+
+def _new_bytes(tensor: Tensor, seen: dict[int, Any]) -> int:
+    storage = tensor.untyped_storage()
+    if id(storage) in seen:
+        return 0
+    seen[id(storage)] = storage
+    return storage.nbytes()
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -1,0 +1,29 @@
+"""What `lamella plan` prints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from lamella.loop.planning import gib
+
+
+def show_plan(plan: Mapping[str, Any]) -> None:
+    console = Console(markup=False, highlight=False)
+    console.print(f"Layout: {plan['parallel']}\n{plan['summary']}", soft_wrap=True)
+    sizes = plan["breakdown"] | {"peak on a device": plan["peak_bytes"], "in host memory": plan["host_bytes"]}
+    for name, size in sizes.items():
+        console.print(f"  {name:<18}{gib(size):>12}")
+    console.print(plan.get("advice", "It fits."), soft_wrap=True)
+    if plan.get("layouts"):
+        table = Table("layout", "tokens/s, modelled", "peak", "microbatches", "policies", box=None)
+        for layout in plan["layouts"]:
+            table.add_row(
+                layout["parallel"],
+                f"{layout['tokens_per_s']:,.0f}",
+                gib(layout["peak_bytes"]),
+                f"{layout['microbatches']} × {layout['micro_batch_size']}",
+                ", ".join([*dict.fromkeys(layout["policies"]), *["moments offloaded"] * layout["offload_optimizer"]]),
+            )
+        console.print(table)

@@ -1,0 +1,59 @@
+"""`lamella plan`: what a run would need, worked out from the model's config alone."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from lamella.loop.config import PlanConfig
+from lamella.loop.engine import block_names
+from lamella.loop.hardware import describe_hardware
+from lamella.loop.job import Job
+from lamella.loop.planning import MemoryPlan, best_plan, describe_work, explain_misfit
+from lamella.loop.task import Inputs
+from lamella.parallel.layout import workable_layouts
+
+_LAYOUTS_SHOWN = 10
+
+
+def plan(model: Any, **options: Any) -> dict[str, Any]:
+    """The plan that a `Trainer` with these options would choose. With `devices`, also the best layouts that fit."""
+    job = Job(PlanConfig, {"model": model, **options})
+    config = job.config
+    # With --memory the plan is for a GPU of that size, whether or not there is one here.
+    on_gpu = config.device == "cuda" or (config.device == "auto" and bool(config.memory or torch.cuda.is_available()))
+    here = on_gpu and config.memory is None and torch.cuda.is_available()
+    hardware = describe_hardware(torch.device("cuda") if here else "cuda" if on_gpu else "cpu", config.memory)
+
+    module = job.provider.build(job.dtype(on_gpu), job.task, None)
+    parallel_plan = job.provider.plan(module)
+    parallel_plan.check(module, config.layout, config.pipeline_schedule)
+    row = Inputs((torch.zeros(1, config.seq_len, dtype=torch.int64),))
+    work = describe_work(config, job.provider, module, parallel_plan, block_names(module, parallel_plan), row, on_gpu)
+
+    def report(layout: Any, chosen: MemoryPlan) -> dict[str, Any]:
+        fields = asdict(chosen) | {"policies": [str(policy) for policy in chosen.policies], "summary": chosen.summary()}
+        rate = config.batch_size * config.seq_len / fields.pop("seconds")
+        return {
+            "fits": chosen.fits,
+            "peak_bytes": chosen.peak_bytes,
+            "parallel": str(layout),
+            **fields,
+            "tokens_per_s": rate,
+        }
+
+    layouts = [config.layout]
+    if config.devices:
+        found = workable_layouts(config.devices, parallel_plan.problems(module, config.pipeline_schedule))
+        layouts = [layout for layout in found if layout.data_size <= config.batch_size] or [config.layout]
+    plans = {layout: best_plan(work, layout, hardware, config.micro_batch_size) for layout in layouts}
+    ranked = sorted(plans, key=lambda at: (0, plans[at].seconds) if plans[at].fits else (1, plans[at].peak_bytes))
+    # A layout that the user gave is the one reported, beside the ranking.
+    layout = config.layout if config.layout.world_size > 1 else ranked[0]
+    chosen = plans.get(layout) or best_plan(work, layout, hardware, config.micro_batch_size)
+    result = report(layout, chosen)
+    if not chosen.fits:
+        result["advice"] = explain_misfit(chosen, work, config.model_copy(update={"parallel": str(layout)}), hardware)
+    if config.devices:
+        result["layouts"] = [report(at, plans[at]) for at in ranked[:_LAYOUTS_SHOWN] if plans[at].fits]
+    return result
