@@ -7,7 +7,7 @@ from lamella.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lamella import backward, data, kernels, loop, models, optim, parallel, spmd, state
-    from lamella.loop import Inputs, Loss, ModelProvider, Task, Trainer, evaluate
+    from lamella.loop import Inputs, Loss, ModelProvider, Task, Trainer, check, evaluate
 
 __all__ = [
     "Inputs",
@@ -17,6 +17,7 @@ __all__ = [
     "Trainer",
     "UserError",
     "backward",
+    "check",
     "data",
     "evaluate",
     "kernels",
@@ -31,5 +32,5 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     modules=("backward", "data", "kernels", "loop", "models", "optim", "parallel", "spmd", "state"),
-    loop=("Inputs", "Loss", "ModelProvider", "Task", "Trainer", "evaluate"),
+    loop=("Inputs", "Loss", "ModelProvider", "Task", "Trainer", "check", "evaluate"),
 )

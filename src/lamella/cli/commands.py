@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import tyro
 
 from lamella.cli.parsing import parse
+from lamella.loop.check_options import CheckConfig
 from lamella.loop.config import JobConfig, Options, PlanConfig, RunConfig
 
 
@@ -76,6 +77,17 @@ def plan(arguments: Sequence[str]) -> None:
         show_plan(result)
 
 
+def check(arguments: Sequence[str]) -> None:
+    """Check that a layout gives the types and the gradients of one process."""
+    options = parse(CheckConfig, "check", arguments)
+    from lamella.loop import check
+
+    report = check(**_given(options))
+    print(report)
+    if not report.ok:
+        raise SystemExit(1)
+
+
 def export(arguments: Sequence[str]) -> None:
     """Write a Hugging Face folder from a run's checkpoint."""
 
@@ -117,6 +129,7 @@ COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "eval": evaluate,
     "data": data,
     "plan": plan,
+    "check": check,
     "export": export,
     "report": report,
 }

@@ -6,6 +6,7 @@ from lamella.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lamella.loop import events, metrics
+    from lamella.loop.checking import check
     from lamella.loop.config import JobConfig, RunConfig
     from lamella.loop.forecast import plan
     from lamella.loop.inference import evaluate
@@ -23,6 +24,7 @@ __all__ = [
     "Task",
     "Tracker",
     "Trainer",
+    "check",
     "evaluate",
     "events",
     "metrics",
@@ -32,6 +34,7 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     modules=("events", "metrics"),
+    checking=("check",),
     config=("JobConfig", "RunConfig"),
     forecast=("plan",),
     inference=("evaluate",),

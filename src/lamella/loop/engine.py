@@ -7,9 +7,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lamella.backward import find_blocks
 from lamella.backward.tiling import tile
 from lamella.data import Order
 from lamella.errors import UserError
@@ -20,15 +19,7 @@ from lamella.loop.hardware import avoid_fragmentation, describe_hardware
 from lamella.loop.job import Job
 from lamella.loop.planning import describe_work, require_fit
 from lamella.loop.task import Loss
-from lamella.parallel import Mesh, Microbatch, ParallelModel, Plan
-
-
-def block_names(model: nn.Module, plan: Plan) -> list[str]:
-    """The blocks that the plan names, or else the model's repeated modules."""
-    if plan.blocks is None:
-        return list(find_blocks(model))
-    children = model.get_submodule(plan.blocks).named_children()
-    return [f"{plan.blocks}.{name}".removeprefix(".") for name, _ in children]
+from lamella.parallel import Mesh, Microbatch, ParallelModel
 
 
 class Engine:
@@ -42,7 +33,7 @@ class Engine:
         self.parameter_names = [name for name, _ in model.named_parameters()]
         plan = self.provider.plan(model)
         plan.check(model, mesh.layout, self.config.pipeline_schedule)
-        blocks = block_names(model, plan)
+        blocks = list(plan.named_blocks(model))
 
         row = self.task.inputs(model, self.task.prepare(longest_row(job.datasets[0])), {})
         work = describe_work(self.config, self.provider, model, plan, blocks, row, on_gpu)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from lamella.loop.config import PlanConfig
-from lamella.loop.engine import block_names
 from lamella.loop.hardware import describe_hardware
 from lamella.loop.job import Job
 from lamella.loop.planning import MemoryPlan, best_plan, describe_work, explain_misfit
@@ -29,7 +28,9 @@ def plan(model: Any, **options: Any) -> dict[str, Any]:
     parallel_plan = job.provider.plan(module)
     parallel_plan.check(module, config.layout, config.pipeline_schedule)
     row = Inputs((torch.zeros(1, config.seq_len, dtype=torch.int64),))
-    work = describe_work(config, job.provider, module, parallel_plan, block_names(module, parallel_plan), row, on_gpu)
+    work = describe_work(
+        config, job.provider, module, parallel_plan, list(parallel_plan.named_blocks(module)), row, on_gpu
+    )
 
     def report(layout: Any, chosen: MemoryPlan) -> dict[str, Any]:
         fields = asdict(chosen) | {"policies": [str(policy) for policy in chosen.policies], "summary": chosen.summary()}
