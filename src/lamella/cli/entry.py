@@ -33,6 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except UserError as error:
         print(f"lamella: {error}", file=sys.stderr)
         raise SystemExit(USER_ERROR) from None
+    except ChildProcessError as error:  # Another rank was killed, failed or hangs.
+        raise SystemExit(f"lamella: {error}") from None
     except KeyboardInterrupt:
         raise SystemExit(INTERRUPTED) from None
     except BrokenPipeError:

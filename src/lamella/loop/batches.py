@@ -42,13 +42,12 @@ class Feed(Dataset[list[Share]]):
     micro_batch_size: int
     data_rank: int
     data_size: int
-    microbatch_count: Callable[[int], int]
     prepare: Callable[[Any], Any]
     seed: int
 
     def __getitem__(self, step: int) -> list[Share]:
         rows = [int(row) for row in self.order.rows(step)]
-        count = self.microbatch_count(math.ceil(len(rows) / (self.data_size * self.micro_batch_size)))
+        count = math.ceil(len(rows) / (self.data_size * self.micro_batch_size))
         mine = rows[self.data_rank :: self.data_size]
         size = max(1, math.ceil(len(mine) / count))
         return [self._share(step, mine[index * size : (index + 1) * size]) for index in range(count)]

@@ -78,7 +78,6 @@ class Engine:
             micro_batch_size=self.memory.micro_batch_size,
             data_rank=self.mesh.data_rank,
             data_size=self.mesh.data_size,
-            microbatch_count=self.model.microbatch_count,
             prepare=self.task.prepare,
             seed=self.config.seed,
         )

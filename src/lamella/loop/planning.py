@@ -117,7 +117,7 @@ def _candidates(costs: RankCosts, micro_batch_size: int | None) -> Iterator[Memo
     ):
         if tile_tokens and rows * work.footprint.tokens <= tile_tokens * layout.cp:
             continue
-        count = max(math.ceil(costs.rows / rows), layout.pp)
+        count = math.ceil(costs.rows / rows)
         chain = costs.chain(rows, count, tile_tokens)
         fixed = {"parameters": costs.parameters, "optimizer": costs.resident_optimizer(offload)}
         buffers = costs.gradient_buffers(count)
