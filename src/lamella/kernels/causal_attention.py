@@ -7,12 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lamella.errors import UserError
+from lamella.kernels import spmd_rules
 from lamella.kernels.backend import current_backend, wants_triton
 from lamella.kernels.operators import autocast, operator, refuse_second_derivative
+from lamella.spmd import with_rule
 
 MAX_HEAD_DIM = 256
 
 
+@with_rule(spmd_rules.attention)
 def attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, window: int | None = None) -> Tensor:
     """Causal attention of q `[rows, length, heads, head_dim]` over k and v `[rows, length, kv_heads, head_dim]`.
 

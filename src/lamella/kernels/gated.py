@@ -7,10 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lamella.errors import UserError
+from lamella.kernels import spmd_rules
 from lamella.kernels.backend import wants_triton
 from lamella.kernels.operators import operator, refuse_second_derivative, widen
+from lamella.spmd import with_rule
 
 
+@with_rule(spmd_rules.silu_mul)
 def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`, computed in fp32 and rounded once. Only the operands are kept for the backward pass."""
     if (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device) or not gate.is_floating_point():
@@ -24,6 +27,7 @@ def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
     return (F.silu(widen(gate).contiguous()) * up).to(gate.dtype)
 
 
+@with_rule(spmd_rules.swiglu)
 def swiglu(gate_up: Tensor) -> Tensor:
     """`silu_mul` over a last dimension that interleaves its operands: g0, u0, g1, u1, ..."""
     if gate_up.ndim == 0 or gate_up.shape[-1] % 2:

@@ -7,14 +7,17 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from lamella.errors import UserError
+from lamella.kernels import spmd_rules
 from lamella.kernels.loss_chunks import IGNORED, TILE, head_loss, scaled_cat
 from lamella.kernels.operators import autocast, refuse_second_derivative
+from lamella.spmd import with_rule
 
 GPU_CHUNK_BYTES, CPU_CHUNK_BYTES = 448 << 20, 96 << 20
 # Shards of a vocabulary may differ in size, yet their ranks have to cut the same chunks.
 SHARDED_CHUNK_TOKENS = 2048
 
 
+@with_rule(spmd_rules.linear_cross_entropy)
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -50,6 +53,7 @@ def linear_cross_entropy(
     return total, losses.detach()
 
 
+@with_rule(spmd_rules.linear_log_probs)
 def linear_log_probs(
     hidden: Tensor,
     weight: Tensor,

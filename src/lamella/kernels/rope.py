@@ -7,10 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lamella.errors import UserError
+from lamella.kernels import spmd_rules
 from lamella.kernels.backend import wants_triton
 from lamella.kernels.operators import operator, refuse_second_derivative, widen
+from lamella.spmd import with_rule
 
 
+@with_rule(spmd_rules.split_rope)
 def split_rope(
     qkv: Tensor,
     cos: Tensor,
