@@ -1,4 +1,4 @@
-"""The decoder trains under every layout as it does in one process."""
+"""Under every layout, the decoder is well typed and trains as it does in one process."""
 
 from functools import partial
 from itertools import combinations
@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support import layouts
 from tests.support.layouts import (
     ROWS,
-    Case,
     assert_matches,
     assert_replicas_equal,
     decoder,
@@ -18,6 +18,7 @@ from tests.support.layouts import (
     tokens,
 )
 
+Case = partial(layouts.Case, typed=True)
 AXES = ("dp", "fsdp", "tp", "cp", "pp")
 ALONE = [f"{axis}=2" for axis in AXES]
 PAIRS = [f"{first}=2,{second}=2" for first, second in combinations(AXES, 2)]
@@ -101,7 +102,7 @@ CASES = [
     Case("cp=2,pp=2", "logits", call=logits, steps=2),
 ]
 BF16 = [
-    Case(layout, "bf16", model=tied, dtype=torch.bfloat16, steps=3)
+    Case(layout, "bf16", model=tied, dtype=torch.bfloat16, steps=3, typed=False)
     for layout in ("dp=2,tp=2", "dp=2,fsdp=2", "tp=2,cp=2", "fsdp=2,pp=2")
 ]
 

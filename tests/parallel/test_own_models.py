@@ -142,15 +142,15 @@ def compiled(stage, policy):
 own = partial(Case, model=net, plan=net_plan, batch=vectors, call=squares, steps=2)
 biased = partial(decoder, out_bias=True, layers=2)
 CASES = [
-    own("tp=2", "own"),
-    own("cp=2", "own"),
-    own("fsdp=2,cp=2", "own"),
-    own("tp=2,cp=2", "own"),
+    own("tp=2", "own", typed=True),
+    own("cp=2", "own", typed=True),
+    own("fsdp=2,cp=2", "own", typed=True),
+    own("tp=2,cp=2", "own", typed=True),
     *(
         own(layout, "odd", model=odd, plan=no_plan, call=branching, steps=4)
         for layout in ("dp=2", "fsdp=2", "dp=2,fsdp=2")
     ),
-    Case("fsdp=2,tp=2", "adapted", model=adapted_decoder, steps=2),
+    Case("fsdp=2,tp=2", "adapted", model=adapted_decoder, steps=2, typed=True),
     Case("fsdp=2,tp=2", "recomputed", model=biased, prepare=partial(backward.wrap, policy="recompute"), steps=2),
     Case("dp=2,cp=2", "selective", prepare=partial(backward.wrap, policy="selective"), steps=2),
     Case("tp=2", "compiled", model=adapted_decoder, prepare=partial(compiled, policy="recompute"), steps=2),

@@ -25,6 +25,8 @@ from lamella.models import Decoder, DecoderConfig
 from lamella.models.plans import decoder_plan
 from lamella.optim import create_optimizer, scaled_step
 from lamella.parallel import Layout, Mesh, Microbatch, ParallelModel
+from lamella.parallel.typecheck import check_types
+from lamella.spmd import SpmdTypeError
 from tests.support.ranks import run_ranks
 
 VOCAB_SIZE = 37  # divides by nothing
@@ -76,6 +78,7 @@ class Case:
     microbatches: int = 2
     steps: int = 5
     dtype: torch.dtype = torch.float32
+    typed: bool = False  # whether a step is also type-checked in global mode
 
     def __str__(self):
         return "-".join(filter(None, [self.layout, self.name, self.schedule if "pp" in self.layout else ""]))
@@ -86,6 +89,7 @@ class Outcome:
     gradients: dict = field(default_factory=dict)  # raw, of the first step
     losses: list = field(default_factory=list)
     norms: list = field(default_factory=list)
+    type_error: str | None = None
     evaluated: float = 0.0  # the loss of a forward pass after the last step
     parameters: dict = field(default_factory=dict)
 
@@ -134,6 +138,13 @@ def _reference(build, batch, call, steps):
 def train(case, mesh):
     """Run a case on this rank."""
     model, outcome = case.model() if case.dtype == torch.float32 else case.model().to(case.dtype), Outcome()
+    if case.typed:
+        try:
+            check_types(
+                checked := case.model(), case.plan(checked), mesh, Microbatch(*case.call(case.batch(0))), case.schedule
+            )
+        except SpmdTypeError as error:
+            outcome.type_error = str(error)
     parallel = ParallelModel(
         model, case.plan(model), mesh, schedule=case.schedule, prepare=case.prepare, accumulate=True
     )
@@ -142,13 +153,11 @@ def train(case, mesh):
     def run(step, train):
         total, microbatches = torch.zeros(()), []
         rows = torch.arange(ROWS)[mesh.data_rank :: mesh.data_size]
-        for part in rows.tensor_split(parallel.microbatch_count(min(case.microbatches, len(rows)))):
-            # A schedule may want more microbatches than there are rows. A filler's loss counts for nothing.
-            real = len(part) > 0
-            args, kwargs, finish = case.call({k: v[part if real else [0]] for k, v in case.batch(step).items()})
+        for part in rows.tensor_split(min(case.microbatches, ROWS // mesh.data_size)):
+            args, kwargs, finish = case.call({name: value[part] for name, value in case.batch(step).items()})
 
-            def record(outputs, finish=finish, real=real):
-                total.add_((loss := finish(outputs) * real).detach())
+            def record(outputs, finish=finish):
+                total.add_((loss := finish(outputs)).detach())
                 return loss
 
             microbatches.append(Microbatch(args, kwargs, record))
@@ -209,6 +218,7 @@ def assert_matches(case, outcomes):
     assert {name for outcome in ranks for name in outcome.parameters} == expected.parameters.keys()
     assert min(expected.norms) > CLIP, "clipping must be at work"
     for outcome in ranks:
+        assert outcome.type_error is None, outcome.type_error
         for name, gradient in outcome.gradients.items():
             if (wanted := expected.gradients[name]) is None:
                 assert gradient is None, f"{name} is unused, and should have no gradient"

@@ -5,7 +5,6 @@ import math
 import os
 import tempfile
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from lamella.loop.check_shrink import ODD_VOCABULARY, random_tokens, shrunken_la
 from lamella.loop.engine import Engine
 from lamella.loop.job import Job
 from lamella.loop.providers import ModuleProvider
-from lamella.parallel import Layout, Mesh, Microbatch
+from lamella.parallel import Layout, Mesh, Microbatch, launch
 from lamella.parallel.parameters import allocate
 from lamella.parallel.typecheck import check_types
 from lamella.seeds import derive_seed
@@ -128,15 +127,16 @@ def check(model: Any, data: Any = None, task: Any = "sft", **options: Any) -> Ch
             write_shrunken_model(provider.hugging_face_config, provider.folder, small, layout, bool(job.config.data))
         reference = _one_process(_Trial(options, Layout(), small))
         trial = _Trial(options, layout, small)
-        if layout.world_size == 1:
-            return _on_each_rank(trial, reference)
-        from lamella.parallel import launch
-
-        return launch(_on_each_rank, layout.world_size, trial, reference)
+        try:
+            if layout.world_size == 1:
+                return _on_each_rank(trial, reference)
+            return launch(_on_each_rank, layout.world_size, trial, reference)
+        except SpmdTypeError as error:
+            return CheckReport(layout, type_error=str(error))
 
 
 def _one_process(trial: _Trial) -> _Reference:
-    with closing(Mesh.start(trial.layout, "cpu")) as mesh:
+    with Mesh.start(trial.layout, "cpu") as mesh:
         engine, shares = _start(trial.job(), mesh)
         # Layouts draw different random numbers, so a model that draws any cannot be compared in training mode.
         before = torch.get_rng_state()
@@ -151,12 +151,9 @@ def _one_process(trial: _Trial) -> _Reference:
 
 
 def _on_each_rank(trial: _Trial, reference: _Reference) -> CheckReport:
-    with closing(Mesh.start(trial.layout, "cpu", trial.job().config.timeout)) as mesh:
+    with Mesh.start(trial.layout, "cpu", trial.job().config.timeout) as mesh:
         engine, shares = _start(trial.job(), mesh)
-        try:
-            _check_types(trial.job(), engine, shares[0])
-        except SpmdTypeError as error:
-            return CheckReport(trial.layout, type_error=str(error))
+        _check_types(trial.job(), engine, shares[0])
         loss = _step(engine, shares, reference.training_mode)
         errors = {"loss": _difference(torch.tensor(loss), torch.tensor(reference.loss), abs(reference.loss))}
         sizes = {name: float(g.abs().max()) for name, g in reference.gradients.items() if g is not None and g.numel()}

@@ -10,16 +10,20 @@ if TYPE_CHECKING:
     from lamella.parallel.layout import Layout, Split
     from lamella.parallel.mesh import Mesh
     from lamella.parallel.model import ParallelModel
+    from lamella.parallel.pipeline_scheduler import Pipelined
     from lamella.parallel.plan import Microbatch, Plan, Style
     from lamella.parallel.styles import boundary, replicated
     from lamella.parallel.tensor import columnwise, rowwise, vocabulary_embedding
+    from lamella.parallel.watchdog import RankFailure
 
 __all__ = [
     "Layout",
     "Mesh",
     "Microbatch",
     "ParallelModel",
+    "Pipelined",
     "Plan",
+    "RankFailure",
     "Split",
     "Style",
     "attention_over_heads",
@@ -38,7 +42,9 @@ __getattr__ = lazy_exports(
     layout=("Layout", "Split"),
     mesh=("Mesh",),
     model=("ParallelModel",),
+    pipeline_scheduler=("Pipelined",),
     plan=("Microbatch", "Plan", "Style"),
     styles=("boundary", "replicated"),
     tensor=("columnwise", "rowwise", "vocabulary_embedding"),
+    watchdog=("RankFailure",),
 )

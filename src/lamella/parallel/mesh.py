@@ -15,6 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from lamella.errors import UserError
 from lamella.parallel.layout import Layout, require_workable
+from lamella.parallel.rendezvous import fresh_store
+from lamella.parallel.watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -37,6 +39,7 @@ class Mesh:
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self._timeout = timedelta(seconds=timeout)
         self._owns_default_group = False
+        self._watchdog: Watchdog | None = None
         self._groups: dict[tuple[Any, ...], ProcessGroup | None] = {}
         self._device_meshes: dict[tuple[tuple[str, ...], ...], DeviceMesh] = {}
 
@@ -62,14 +65,22 @@ class Mesh:
         `timeout` is the number of seconds after which a collective gives up.
         """
         place = _choose_device(device)
-        joins = not dist.is_initialized() and "RANK" in os.environ and "WORLD_SIZE" in os.environ
-        if joins:
-            require_workable(layout, int(os.environ["WORLD_SIZE"]))
-            # NCCL wants a GPU for each rank; gloo lets ranks share one.
-            nccl = place.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
-            dist.init_process_group("nccl" if nccl else "gloo", timeout=timedelta(seconds=timeout))
+        if dist.is_initialized() or not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+            return cls(layout, place, timeout)
+        require_workable(layout, int(os.environ["WORLD_SIZE"]))
+        # NCCL wants a GPU for each rank; gloo lets ranks share one.
+        nccl = place.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+        store, rank, world_size = fresh_store(timeout)
+        dist.init_process_group(
+            "nccl" if nccl else "gloo",
+            store=store,
+            rank=rank,
+            world_size=world_size,
+            timeout=timedelta(seconds=timeout),
+        )
+        watchdog = Watchdog(store, rank, world_size, timeout) if world_size > 1 else None
         mesh = cls(layout, place, timeout)
-        mesh._owns_default_group = joins
+        mesh._owns_default_group, mesh._watchdog = True, watchdog
         return mesh
 
     def close(self) -> None:
@@ -80,6 +91,20 @@ class Mesh:
             for group in filter(None, [*self._groups.values(), self.host_group]):
                 dist.destroy_process_group(group)
         self._owns_default_group, self._groups, self._device_meshes, self.host_group = False, {}, {}, None
+        # Last, since destroying a group can hang.
+        if self._watchdog is not None:
+            self._watchdog.stop()
+            self._watchdog = None
+
+    def __enter__(self) -> "Mesh":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Close the mesh. An error is made known to the other ranks, and a broken collective gives way to its cause."""
+        cause = error if self._watchdog is None else self._watchdog.explain(error)
+        self.close()
+        if cause is not None and cause is not error:
+            raise cause from None
 
     @property
     def is_main(self) -> bool:

@@ -70,10 +70,6 @@ class ParallelModel:
         """This rank's parameters, a tied one under its first name. If any are sharded, all are DTensors."""
         return ((parameter.placement.name, parameter.outward) for parameter in self._held)
 
-    def microbatch_count(self, at_least: int) -> int:
-        """The smallest number of microbatches from `at_least` that the schedule can run."""
-        return self._pipeline.microbatch_count(at_least)
-
     def run(self, microbatches: Sequence[Microbatch], train: bool) -> None:
         """Run the microbatches. With `train`, replace each gradient by its sum over them and over all replicas."""
         microbatches = [self._plan.padded(microbatch, self.mesh.size("tp", "cp")) for microbatch in microbatches]

@@ -1,5 +1,10 @@
 """Proves that a plan computes what one device would, by type-checking a step."""
 
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
 from torch import Tensor, nn
 
 from lamella import spmd
@@ -8,8 +13,11 @@ from lamella.parallel.model import shard_stages
 from lamella.parallel.placement import Placement, place_parameters
 from lamella.parallel.plan import Microbatch, Plan
 from lamella.parallel.stages import cut_stages
+from lamella.parallel.watchdog import is_consequence
 from lamella.spmd import I, P, R, V
 from lamella.spmd.tensor_type import tensors_in
+
+_LIBRARIES = (*torch.__path__, *spmd.__path__)
 
 
 def check_types(model: nn.Module, plan: Plan, mesh: Mesh, microbatch: Microbatch, schedule: str = "1f1b") -> None:
@@ -32,15 +40,34 @@ def check_types(model: nn.Module, plan: Plan, mesh: Mesh, microbatch: Microbatch
         for stage in stages:
             spmd.assert_parameter_types(stage, lambda name: _declared(placements.get(name)))
         spmd.assert_type([args, kwargs], {"data": V}, I)
-        outputs = stages[0](*args, **kwargs)
-        for stage in stages[1:]:
-            outputs = stage(outputs, *args[1:], **kwargs)
+        with _mismatches_as_type_errors():
+            outputs = stages[0](*args, **kwargs)
+            for stage in stages[1:]:
+                outputs = stage(outputs, *args[1:], **kwargs)
         for output in tensors_in(outputs):
             _require_whole(output)
         # The task sees whole outputs and knows nothing of the layout, so there is nothing in it to check.
         with spmd.no_typecheck():
             loss = finish(outputs).clone()
         spmd.assert_type(loss, {"data": P}, I).backward()
+
+
+@contextmanager
+def _mismatches_as_type_errors() -> Iterator[None]:
+    """Where a collective is missing, a shard may meet a whole tensor, and fail on its size before its type is read."""
+    try:
+        yield
+    except (RuntimeError, IndexError, AssertionError) as error:
+        if isinstance(error, spmd.SpmdTypeError) or is_consequence(error):
+            raise
+        failure = spmd.SpmdTypeError(
+            f"the sharded model fails: {error}",
+            "see that the styles before this line gather, scatter or sum what it takes",
+        )
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)][-1]
+        failure.filename, failure.lineno, failure.source = frame.filename, frame.lineno or 0, frame.line or ""
+        raise failure from error
 
 
 def _declared(placement: Placement | None) -> spmd.SpmdType:

@@ -1,0 +1,116 @@
+"""`lamella check` passes what is right, and fails what is wrong by types or else by numbers."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from lamella import Loss, UserError, spmd
+from lamella.loop.check_shrink import shrunken_layout
+from lamella.loop.checking import check
+from lamella.loop.config import ModelConfig
+from lamella.loop.pretrained import Pretrained
+from lamella.parallel import Layout, Plan, Style, columnwise, rowwise
+from lamella.parallel.layout import workable_layouts
+from tests.support.tiny import chat_rows, tiny_config, tiny_model, write_jsonl
+
+SEVENTY_BILLION = {
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "pad_token_id": 128004,
+}
+ROWS = [{"x": x} for x in torch.randn(9, 4, generator=torch.Generator().manual_seed(0))]
+
+
+def squares(outputs, batch):
+    return Loss(outputs.square().sum(), len(outputs))
+
+
+def mlp(middle, plan):
+    model = nn.Sequential(nn.Linear(4, 6), middle, nn.Linear(6, 4, bias=False))
+    model.parallel_plan = plan
+    return model
+
+
+def test_a_large_model_on_a_large_layout_is_checked_from_its_config_alone(tmp_path):
+    tiny_config(**SEVENTY_BILLION).save_pretrained(tmp_path)
+    report = check(tmp_path, parallel="tp=8,pp=16", pipeline_schedule="zbv")
+    assert report.ok, str(report)
+    assert report.layout == Layout(tp=2, pp=2)
+    assert {"loss", "embed.weight", "blocks.3.mlp.down.weight", "head.weight"} <= report.errors.keys()
+    assert 0 < max(report.errors.values()) < 1e-5
+    assert json.loads((tmp_path / "config.json").read_text())["hidden_size"] == 8192
+
+
+def test_with_the_users_data(tmp_path):
+    model = tiny_model(tmp_path / "model", "qwen3", tie_word_embeddings=True)
+    report = check(model, write_jsonl(tmp_path / "chats.jsonl", chat_rows(12)), parallel="cp=2", seq_len=65)
+    assert report.ok, str(report)
+    assert "types      ok" in str(report)
+
+
+class WithoutTheSum(Pretrained):
+    def __init__(self, folder):
+        super().__init__(ModelConfig(model=str(folder)))
+
+    def plan(self, model):
+        plan = super().plan(model)
+        return replace(plan, tp=plan.tp | {"blocks.*.mlp.down": Style({"weight": spmd.S(1)})})
+
+
+def test_the_decoder_fails_with_a_collective_removed(tmp_path):
+    tiny_config().save_pretrained(tmp_path)
+    report = check(WithoutTheSum(tmp_path), parallel="tp=2")
+    assert not report.ok
+    assert "x + self.mlp(" in report.type_error
+    assert "types      FAILED" in str(report)
+
+
+def test_a_users_model_is_left_as_it_was_and_may_have_dropout():
+    model = mlp(nn.Tanh(), Plan(tp={"0": columnwise(), "2": rowwise()})).append(nn.Dropout())
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    report = check(model, ROWS, squares, parallel="tp=2")
+    assert report.ok, str(report)
+    assert "evaluation mode" in str(report)
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+class Centred(nn.Module):
+    """Well typed, since each rank does the same to its own rows; but the result depends on which rows those are."""
+
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+def test_numbers_catch_what_types_cannot():
+    report = check(mlp(Centred(), Plan()), ROWS, squares, parallel="dp=2")
+    assert (report.ok, report.type_error) == (False, None)
+    assert {"0.weight", "2.weight"} <= report.mismatches.keys()
+    assert "gradients  FAILED" in str(report)
+
+
+def test_an_impossible_layout_is_refused_at_the_models_real_size(tmp_path):
+    tiny_config(**SEVENTY_BILLION).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"8 key/value heads do not divide by tp = 16.*tp=8"):
+        check(tmp_path, parallel="tp=16")
+
+
+def test_a_model_that_takes_no_tokens_needs_data():
+    with pytest.raises(UserError, match="needs --data"):
+        check(nn.Linear(2, 2), task=squares, parallel="dp=2")
+
+
+def test_a_shrunken_layout_keeps_its_axes_and_divides_what_the_original_divides():
+    for layout in [*workable_layouts(48), *workable_layouts(45)]:
+        small = shrunken_layout(layout)
+        assert [degree > 1 for degree in vars(small).values()] == [degree > 1 for degree in vars(layout).values()]
+        assert layout.tp % small.tp == layout.cp % small.cp == layout.ep % small.ep == small.data_size % small.ep == 0
+        assert small.pp <= layout.pp
