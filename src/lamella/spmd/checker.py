@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from types import FrameType
 from typing import Any, Literal
 
 import torch
@@ -32,6 +33,7 @@ class Checker(TorchFunctionMode):
         self.local = True
         self.numeric = False
         self.paused = False
+        self.optimizer_step: FrameType | None = None  # nothing is checked while this frame runs
         # The backward of a well-typed forward needs no checking, so only what touches `.grad` is followed there.
         self.in_backward = False
         self.in_function = False  # inside a Function that autograd will differentiate, though it is off in there
@@ -45,11 +47,9 @@ class Checker(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        handler = None if self.paused else _handler_of(function)
+        handler = None if self.is_paused() else _handler_of(function)
         if handler is None or (self.in_backward and handler not in _FOLLOWED_IN_BACKWARD):
             return function(*args, **kwargs)
-        if handler is _operation and any(hasattr(type_, "placements") for type_ in types):
-            return function(*args, **kwargs)  # DTensor tracks its own placements
         try:
             return handler(self, function, args, kwargs)
         except SpmdTypeError as error:
@@ -73,12 +73,17 @@ class Checker(TorchFunctionMode):
     def inside_function(self) -> AbstractContextManager[None]:
         return self.setting(in_function=self.in_function or torch.is_grad_enabled())
 
+    def is_paused(self) -> bool:
+        if self.optimizer_step is not None and not report.is_running(self.optimizer_step):
+            self.optimizer_step = None
+        return self.paused or self.optimizer_step is not None
+
     def is_on_stack(self) -> bool:
         """False on other threads, and inside an operation that is being handled."""
         return self in _get_current_function_mode_stack()
 
     def is_checking(self) -> bool:
-        return not self.paused and not self.in_backward and self.is_on_stack()
+        return self.is_on_stack() and not self.in_backward and not self.is_paused()
 
     def scope(self) -> Scope:
         local_axes = self.local_axes.union(mesh.current().local_axes, *self.vmapped_axes.values())
@@ -142,7 +147,7 @@ class Checker(TorchFunctionMode):
     def transition(
         self, run: Callable[..., Tensor], x: Tensor, move: Move, axis: Axis, src: AxisType, dst: AxisType
     ) -> Tensor:
-        if self.paused or not self.is_on_stack():
+        if not self.is_on_stack() or self.is_paused():
             return run(x, move)
 
         def typer(checker: Checker, call: functions.Call) -> None:

@@ -96,7 +96,7 @@ def check_gradients(parameters: Iterable[Tensor | tuple[str, Tensor]]) -> None:
                         f"spmd.all_reduce(p.grad, {axis}, src=P, dst=R, inplace=True) before the step, or type the "
                         f"parameter I and use spmd.convert(p, {axis}, src=I, dst=R)",
                     )
-                if kind is V and own.kind(axis) in (R, I):
+                if kind is V and (own.all_kinds() | placement_kinds(parameter)).get(axis) in (R, I):
                     raise SpmdTypeError(
                         f"{subject} differs between the ranks of {axis}, though the parameter must not",
                         "scale gradients only by values that are equal on all ranks, such as a global norm",

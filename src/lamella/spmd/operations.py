@@ -101,6 +101,9 @@ def type_operation(
     elif untyped and operator.signature is signatures.same and not draws:
         return
 
+    if not operands and report.called_by_trusted_code():
+        return  # a buffer that is about to receive something
+
     type_ = CONSTANT
     if operands:
         signature = operator.signature(outputs[0], *args, **kwargs)
@@ -135,7 +138,7 @@ def run_operation(checker: "Checker", operator: Operator, function: Any, args: t
     was_live = [checker.is_live(target) for target in targets]
     result = function(*args, **kwargs)
     outputs = targets or tensors_in(result)
-    if not outputs:
+    if not outputs or hasattr(outputs[0], "placements"):  # DTensor tracks its own
         return result
     operator = operator._replace(in_place=True) if targets and not operator.in_place else operator
     calls: Any = [(args, outputs, any(was_live))]

@@ -1,6 +1,7 @@
 """Reaches the parts of PyTorch that a function mode does not see. All of it is undone when the checker stops."""
 
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._functorch import vmap
 from torch.autograd.function import _SingleLevelFunction
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lamella.spmd import dtensor
 from lamella.spmd.functions import Call, apply_function, run_typed
@@ -53,37 +54,28 @@ def _watch_backward(checker: "Checker") -> None:
 
 
 def _watch_optimizers(checker: "Checker") -> None:
-    was_paused = []
-
     def before(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str, Any]) -> Any:
-        parameters = [
-            entry
-            for group in optimizer.param_groups
-            for entry in (
-                zip(group["param_names"], group["params"], strict=True) if "param_names" in group else group["params"]
-            )
-        ]
+        if not checker.is_checking():
+            return None
+        parameters: list[Any] = []
+        for group in optimizer.param_groups:
+            names = group.get("param_names")
+            parameters += zip(names, group["params"], strict=True) if names else group["params"]
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        paused = checker.paused
 
         def checked_closure() -> Any:
-            with checker.setting(paused=paused):
+            with checker.setting(optimizer_step=None):
                 loss = closure()
                 check_gradients(parameters)
             return loss
 
-        if not paused and not callable(closure):
+        if not callable(closure):
             check_gradients(parameters)
-        # With whole gradients, an update keeps every parameter's type.
-        was_paused.append(paused)
-        checker.paused = True
-        return (args[:1], kwargs | {"closure": checked_closure}) if callable(closure) and not paused else None
-
-    def after(*_: Any) -> None:
-        checker.paused = was_paused.pop()
+        # With whole gradients, an update keeps every parameter's type. A hook after it would miss an exception.
+        checker.optimizer_step = sys._getframe(1)
+        return (args[:1], kwargs | {"closure": checked_closure}) if callable(closure) else None
 
     checker.cleanup.callback(register_optimizer_step_pre_hook(before).remove)
-    checker.cleanup.callback(register_optimizer_step_post_hook(after).remove)
 
 
 def _watch_dtensor(checker: "Checker") -> None:

@@ -39,6 +39,13 @@ def user_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
+def is_running(frame: FrameType) -> bool:
+    caller: FrameType | None = sys._getframe()
+    while caller is not None and caller is not frame:
+        caller = caller.f_back
+    return caller is not None
+
+
 def called_by_trusted_code() -> bool:
     return _user_frame(_TRUSTED).f_code.co_filename.startswith(_TRUSTED)
 
