@@ -74,7 +74,7 @@ class TokenRows:
             ):
                 ids, labels = self._read(document, offset, offset + size + 1)
                 batch["targets"][row, at : at + len(labels) - 1] = labels[1:]
-                values = {
+                values: dict[str, Any] = {
                     "input_ids": ids[:size],
                     "positions": count[:size],
                     "offset": offset,

@@ -36,12 +36,15 @@ _MARKS = {
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
+# What other code pages' text looks like when it is read as cp1252.
 _NOT_WESTERN = re.compile(
-    r"""[À-ÿ]{4} | \b[À-ÿ]{3}\b           # Cyrillic, Greek, Hebrew, Arabic, Thai and East Asian text
-    | [¡-¬¯-³µ¶¸-¾×÷ƒ†‡ˆ‰˜][^\W\d]{2}(?<![¡£§ª«].{2})(?<!µ..) | [^\W\d][£¥¹¼¾¿][^\W\d] | [^\W\d]{3}[³¹¿]  # Polish
-    | [ýþðÝÞÐ] | ì\w | ø[íá] | õ(?!e)    # Turkish, Czech and Hungarian
-    | [\x00\ufffd] | [‚ƒ„][^\x00-\x7f]   # bytes that cp1252 lacks; Shift JIS and DOS code pages
-    | [a-z][‚ƒ„†‡ˆ‰ŠŒŽ][a-z]             # Mac Roman
+    r"""[À-ÿ]{4} | \b[À-ÿ]{3}\b                   # Cyrillic, Greek, Hebrew, Arabic and Thai
+    | ([¡-ÿ][@-~¡-ÿ]){4} | [ƒ‚][^\x00-\x7f]{2}    # East Asian scripts, at two bytes a character
+    | [¢-¦¨¬¯±¶¸¼-¾×÷][^\x00-\x7f\xa0]{2}
+    | [a-z][£¥¹³¼¾¿][a-zà-ÿ] | [a-z]{3}[³¹¿]      # Polish and Slovak
+    | [ýþðÝÞÐ] | ì\w | ø[íá] | õ(?!e)             # Turkish, Czech and Hungarian
+    | [a-z][‚ƒ„†‡ˆ‰ŠŒŽ][a-z] | [a-z]Ž             # DOS and Mac code pages
+    | [\x00\ufffd]                                # bytes that cp1252 text never has
     """,
     re.VERBOSE,
 )

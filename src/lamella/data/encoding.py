@@ -102,7 +102,8 @@ class Encoder:
             labels = start
             if isinstance(document, Tokens):
                 ids, flags = document.ids.tolist(), document.labels != IGNORE
-                spans = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
+                edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
+                spans = list(zip(edges[::2], edges[1::2], strict=True))
                 if (document.labels != document.ids)[flags].any():
                     stream.fromlist(ids)
                     ids, labels = document.labels.clip(0).tolist(), len(stream)

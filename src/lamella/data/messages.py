@@ -90,7 +90,7 @@ def _message(raw: Any, what: str) -> Message:
     if weight not in (0, 1):
         raise BadRow(f"{what} has the weight {weight!r}; use 1 to learn a reply and 0 to leave it out")
 
-    message = {key: given[key] for key in ("name", "tool_call_id") if key in given}
+    message: Message = {key: given[key] for key in ("name", "tool_call_id") if key in given}
     message |= {"role": role, "learn": role == "assistant" and weight == 1}
     message["content"] = "" if content is None else as_text(content, f"the content of {what}")
     if reasoning:

@@ -86,8 +86,9 @@ def prepare(
         [tokenized(source, tokenizer, vocab_size, shaper, options, key) for source in group]
         for group in (sources, eval_sources)
     )
-    if options.columns and not any(store.summary.mapped_rows for store in stores + eval_stores):
-        raise UserError(f"No row of {_names(stores)} has the columns of --columns {' '.join(options.columns)}.")
+    for field, column in shaper.mapping.items():
+        if not any(field in store.summary.mapped_fields for store in stores + eval_stores):
+            raise UserError(f"{_names(stores)} has no column {column!r} with values. Check its name in --columns.")
 
     recipe = _Recipe(
         seq_len=options.seq_len or _derive_seq_len(stores, max_length),

@@ -44,7 +44,7 @@ class Example(NamedTuple):
     documents: list[Document]
     label: str | None
     shape: str
-    mapped: bool  # whether the user's column mapping applied
+    mapped: list[str]  # the fields that came through the user's column mapping
 
 
 def _string(fields: Fields, name: str) -> str:
@@ -261,7 +261,7 @@ class Shaper:
         label = _label(fields["label"]) if "label" in shape else None
         return Example(self.shapes[shape](fields), label, " + ".join(shape), mapped)
 
-    def _match(self, row: Mapping[Any, Any]) -> tuple[tuple[str, ...] | None, Fields, bool]:
+    def _match(self, row: Mapping[Any, Any]) -> tuple[tuple[str, ...] | None, Fields, list[str]]:
         mapped = mapped_fields(row, self.mapping)
         if mapped:  # a column that the user has given a meaning loses its usual one
             row = {key: value for key, value in row.items() if not mapped_fields({key: ""}, self.mapping)}
@@ -271,4 +271,4 @@ class Shaper:
             fields = {name: value for name, value in fields.items() if name not in taken} | mapped
         matches = [shape for shape in self.shapes if all(name in fields for name in shape)]
         shape = max(matches, key=lambda shape: len(mapped.keys() & shape), default=None)
-        return shape, fields, bool(mapped)
+        return shape, fields, list(mapped)

@@ -32,7 +32,7 @@ class Summary:
 
     name: str
     rows: int = 0
-    mapped_rows: int = 0
+    mapped_fields: list[str] = field(default_factory=list)
     bad_rows: int = 0
     shapes: dict[str, int] = field(default_factory=dict)
     labels: dict[str, int] = field(default_factory=dict)  # name to id, in order of appearance
@@ -104,7 +104,7 @@ def _batches(
     source: Source, encoder: Encoder, shaper: Shaper, options: DataOptions, summary: Summary
 ) -> Iterator[Batch]:
     batch: Batch = ([], [])
-    size, shapes = 0, Counter[str]()
+    size, shapes, mapped_fields = 0, Counter[str](), set[str]()
     for index, (place, value) in enumerate(source.rows(options.encoding, shaper.is_header)):
         summary.rows += 1
         try:
@@ -118,7 +118,7 @@ def _batches(
                 summary.warnings.append(f"Skipped {place}: {error}.")
             continue
         shapes[example.shape] += 1
-        summary.mapped_rows += example.mapped
+        mapped_fields.update(example.mapped)
         label = IGNORE if example.label is None else summary.labels.setdefault(example.label, len(summary.labels))
         for part, draft in enumerate(drafts):
             batch[0].append(draft)
@@ -127,6 +127,6 @@ def _batches(
         if size >= _BATCH_SIZE:
             yield batch
             batch, size = ([], []), 0
-    summary.shapes = dict(shapes)
+    summary.shapes, summary.mapped_fields = dict(shapes), sorted(mapped_fields)
     if batch[0]:
         yield batch
