@@ -6,12 +6,14 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 
 from lamella import UserError
 from lamella.data import Order
 from lamella.data.packing import pack
 from tests.data.helpers import chat, examples, prepared, rows_of, whole_batch
-from tests.support.tiny import chat_rows
+from tests.support.tiny import chat_rows, tiny_config
 
 
 def numbered_rows(generator, count, longest):
@@ -56,6 +58,19 @@ def test_every_target_appears_exactly_once(seed, packing, tokenizer):
     (source,) = rows.report.sources
     assert rows.report.targets == expected.total()
     assert source.rows == len(data) == source.kept + sum(source.dropped.values())
+
+
+@torch.no_grad()
+def test_packed_losses_equal_those_of_transformers_on_each_row_alone(tokenizer):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config())
+    rows = rows_of([*chat_rows(6), {"text": "Plain text."}, {"prompt": "a", "completion": "b"}], tokenizer, seq_len=128)
+    batch = whole_batch(rows)
+    logits = model(batch["input_ids"], position_ids=batch["positions"], use_cache=False).logits
+    losses = F.cross_entropy(logits.mT, batch["targets"], reduction="none")
+    assert batch["packed"]
+    for index, example in enumerate(rows.examples()):
+        alone = model(**{name: torch.tensor([values]) for name, values in example.items()}).loss
+        torch.testing.assert_close(losses[(batch["example"] == index) & (batch["targets"] != -100)].mean(), alone)
 
 
 @pytest.mark.parametrize(("median", "seq_len"), [(60, 256), (200, 512), (330, 1024), (330, 2048), (700, 8192)])
