@@ -2,6 +2,7 @@
 
 from lamella.kernels.backend import use_backend
 from lamella.kernels.causal_attention import attention
+from lamella.kernels.fp8 import fp8_linear
 from lamella.kernels.gated import silu_mul, swiglu
 from lamella.kernels.loss import linear_cross_entropy, linear_log_probs
 from lamella.kernels.norm import sum_of_squares
@@ -11,6 +12,7 @@ from lamella.kernels.stochastic import copy_stochastic_
 __all__ = [
     "attention",
     "copy_stochastic_",
+    "fp8_linear",
     "linear_cross_entropy",
     "linear_log_probs",
     "silu_mul",

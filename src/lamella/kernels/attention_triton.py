@@ -27,6 +27,7 @@ class Tiling(NamedTuple):
     stages: int
     resident_tma: bool = False
     maxnreg: int | None = None
+    rs: int = 0
 
 
 # By padded head size: the forward kernel, the queries' gradient, and the keys' and values'.
@@ -112,6 +113,12 @@ def _store(x, tile, row, head, start, length, HEADS: tl.constexpr, DIM: tl.const
 
 
 @triton.jit
+def _held(tile, IN_REGISTERS: tl.constexpr):
+    """Triton multiplies a loaded tile from shared memory, but a computed one from registers, which spares bandwidth."""
+    return tile + 0.0 if IN_REGISTERS else tile
+
+
+@triton.jit
 def _padded(length):
     return tl.cdiv(length, 4) * 4  # descriptors need rows of whole 16 bytes
 
@@ -144,7 +151,8 @@ def _key_range(bounds, row, start, length, KEPT: tl.constexpr, STREAMED: tl.cons
 def _keep_between(x, low, high):
     """Of each row of `x`, keep the columns from `low` to `high`; the others become -inf."""
     # Unsigned, so that one comparison checks both ends.
-    distance = (tl.arange(0, x.shape[1])[None, :] - low[:, None]).to(tl.uint32, bitcast=True)
+    column = tl.arange(0, x.shape[1])[None, :]
+    distance = ((column & -7) + ((column & 6) - low[:, None])).to(tl.uint32, bitcast=True)
     return tl.where(distance <= (high - low)[:, None].to(tl.uint32, bitcast=True), x, -float("inf"))
 
 
@@ -152,13 +160,14 @@ def _keep_between(x, low, high):
 def attention_forward(
     q, out, k, v, lse, bounds, length, section,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, KEPT: tl.constexpr, STREAMED: tl.constexpr,
+    RS: tl.constexpr,
 ):  # fmt: skip
     SCALE: tl.constexpr = DIM**-0.5 * LOG2_E
     row, head, rank, tiles = _schedule(length, section, HEADS, KEPT)
     start = (tiles - 1 - rank) * KEPT  # the last queries have the most keys
     query = start + tl.arange(0, KEPT)
     first, last_first, low, high = _key_range(bounds, row, start, length, KEPT, STREAMED)
-    q_tile = _load(q, row, head, start, length, HEADS, DIM, KEPT)
+    q_tile = _held(_load(q, row, head, start, length, HEADS, DIM, KEPT), RS > 0)
 
     # Finite, because a query may see no key of the first tiles.
     top = tl.full((KEPT,), -1e30, tl.float32)
@@ -185,6 +194,7 @@ def attention_forward(
 def attention_backward_queries(
     q, out, grad, dq, k, v, lse, statistics, bounds, length, section,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, KEPT: tl.constexpr, STREAMED: tl.constexpr,
+    RS: tl.constexpr,
 ):  # fmt: skip
     SCALE: tl.constexpr = DIM**-0.5
     row, head, rank, tiles = _schedule(length, section, HEADS, KEPT)
@@ -193,8 +203,8 @@ def attention_backward_queries(
     first, last_first, low, high = _key_range(bounds, row, start, length, KEPT, STREAMED)
     pair = row.to(tl.int64) * HEADS + head
     log_mass = tl.load(lse + pair * length + query, query < length, 0.0)
-    q_tile = _load(q, row, head, start, length, HEADS, DIM, KEPT)
-    grad_tile = _load(grad, row, head, start, length, HEADS, DIM, KEPT)
+    q_tile = _held(_load(q, row, head, start, length, HEADS, DIM, KEPT), RS > 0)
+    grad_tile = _held(_load(grad, row, head, start, length, HEADS, DIM, KEPT), RS > 1)
     out_tile = _load(out, row, head, start, length, HEADS, DIM, KEPT)
     mean = tl.sum(grad_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
     tl.store(statistics + 2 * pair * _padded(length) + query, log_mass, query < length)
@@ -218,6 +228,7 @@ def attention_backward_queries(
 def attention_backward_keys(
     k, v, dk, dv, q, grad, statistics, bounds, length, section,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, KEPT: tl.constexpr, STREAMED: tl.constexpr,
+    RS: tl.constexpr,
 ):  # fmt: skip
     SCALE: tl.constexpr = DIM**-0.5
     KV_HEADS: tl.constexpr = HEADS // GROUP
@@ -227,8 +238,8 @@ def attention_backward_keys(
     ends = bounds + (2 * row.to(tl.int64) + 1) * length
     end = tl.load(ends + tl.minimum(key, length - 1))
     first_end, last_end = tl.load(ends + start), tl.load(ends + tl.minimum(start + KEPT, length) - 1)
-    k_tile = _load(k, row, kv_head, start, length, KV_HEADS, DIM, KEPT)
-    v_tile = _load(v, row, kv_head, start, length, KV_HEADS, DIM, KEPT)
+    k_tile = _held(_load(k, row, kv_head, start, length, KV_HEADS, DIM, KEPT), RS > 0)
+    v_tile = _held(_load(v, row, kv_head, start, length, KV_HEADS, DIM, KEPT), RS > 1)
 
     # The scores are transposed here, [keys, queries]. One loop covers the tiles of all the group's query heads.
     k_total = tl.zeros(k_tile.shape, tl.float32)
@@ -290,6 +301,7 @@ def _launch(kernel: Any, tiling: Tiling, kept: list[Tensor], streamed: list[Tens
         DIM=dim,
         KEPT=tiling.kept,
         STREAMED=tiling.streamed,
+        RS=tiling.rs,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **({"maxnreg": tiling.maxnreg} if tiling.maxnreg else {}),

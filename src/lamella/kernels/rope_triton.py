@@ -17,22 +17,35 @@ NORM_TILES = 8
 
 
 @triton.jit
-def _locate(tile, slots, q, k, v, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, SLOTS: tl.constexpr):
-    """Offsets in the fused tensor and the angles, pointers into q, k or v, and which of them: below 0, 0 or 1."""
+def _locate(tile, slots, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, SLOTS: tl.constexpr):
+    """Offsets in the fused tensor, in the angles and in q, k or v; and which of those it is: below 0, 0 or 1."""
     slot = tile.to(tl.int64) * SLOTS + tl.arange(0, SLOTS)[:, None]
     column = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     kv_head = slot // (GROUP + 2)
     member = (slot - kv_head * (GROUP + 2)).to(tl.int32)
     kind = member - GROUP
     head = tl.where(kind < 0, kv_head * GROUP + member, kv_head)
-    split = tl.where(kind < 0, q, tl.where(kind == 0, k, v)) + head * (2 * HALF)
     inside = (slot < slots) & (column < HALF)
-    return slot * (2 * HALF) + column, kv_head // KV_HEADS * HALF + column, split + column, kind, inside
+    return slot * (2 * HALF) + column, kv_head // KV_HEADS * HALF + column, head * (2 * HALF) + column, kind, inside
 
 
 @triton.jit
 def _load_halves(pointers, inside, HALF: tl.constexpr):
     return tl.load(pointers, inside, 0.0).to(tl.float32), tl.load(pointers + HALF, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _gather(q, k, v, offsets, kind, inside):
+    values = tl.load(q + offsets, inside & (kind < 0), 0.0)
+    values = tl.where(kind == 0, tl.load(k + offsets, inside & (kind == 0), 0.0), values)
+    return tl.where(kind == 1, tl.load(v + offsets, inside & (kind == 1), 0.0), values).to(tl.float32)
+
+
+@triton.jit
+def _scatter(q, k, v, offsets, kind, inside, values):
+    tl.store(q + offsets, values, inside & (kind < 0))
+    tl.store(k + offsets, values, inside & (kind == 0))
+    tl.store(v + offsets, values, inside & (kind == 1))
 
 
 @triton.jit
@@ -53,7 +66,7 @@ def rope_forward(
     qkv, cos, sin, q_weight, k_weight, q, k, v, eps, slots: tl.int64,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
-    fused, angle, split, kind, inside = _locate(tl.program_id(0), slots, q, k, v, KV_HEADS, GROUP, HALF, SLOTS)
+    fused, angle, split, kind, inside = _locate(tl.program_id(0), slots, KV_HEADS, GROUP, HALF, SLOTS)
     x_low, x_high = _load_halves(qkv + fused, inside, HALF)
     c, s = tl.load(cos + angle, inside), tl.load(sin + angle, inside)
     low, high = x_low, x_high
@@ -61,8 +74,8 @@ def rope_forward(
         w_low, w_high = _norm_weights(q_weight, k_weight, kind, HALF)
         scale = _inverse_rms(low, high, eps, HALF)
         low, high = low * scale * w_low, high * scale * w_high
-    tl.store(split, tl.where(kind == 1, x_low, low * c - high * s), inside)
-    tl.store(split + HALF, tl.where(kind == 1, x_high, high * c + low * s), inside)
+    _scatter(q, k, v, split, kind, inside, tl.where(kind == 1, x_low, low * c - high * s))
+    _scatter(q, k, v, split + HALF, kind, inside, tl.where(kind == 1, x_high, high * c + low * s))
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -74,8 +87,8 @@ def rope_backward(
     q_high, k_low, k_high = q_low, q_low, q_low
     for step in range(TILES):
         tile = tl.program_id(0) * TILES + step
-        fused, angle, split, kind, inside = _locate(tile, slots, dq, dk, dv, KV_HEADS, GROUP, HALF, SLOTS)
-        g_low, g_high = _load_halves(split, inside, HALF)
+        fused, angle, split, kind, inside = _locate(tile, slots, KV_HEADS, GROUP, HALF, SLOTS)
+        g_low, g_high = _gather(dq, dk, dv, split, kind, inside), _gather(dq, dk, dv, split + HALF, kind, inside)
         c, s = tl.load(cos + angle, inside, 0.0), tl.load(sin + angle, inside, 0.0)
         low, high = g_low * c + g_high * s, g_high * c - g_low * s
         if q_weight is not None:

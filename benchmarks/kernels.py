@@ -1,0 +1,168 @@
+"""Each kernel beside its best peer, on one GPU.
+
+    python benchmarks/kernels.py [CASE...] --json benchmarks/results/h100.json
+
+Times are medians over turns that alternate between ours and the peer's, so that both meet the same clock and heat.
+"""
+
+import argparse
+import statistics
+import traceback
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from results import merge
+
+from lamella import kernels
+from lamella.optim import StochasticAdamW
+
+normal = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+
+
+def seconds(*functions, turns=5, calls=4):
+    times = [[] for _ in functions]
+    for _ in range(turns):
+        for function, found in zip(functions, times, strict=True):
+            function()  # compiles the first time, and afterwards keeps the GPU busy while the host gets ahead
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            for _ in range(calls):
+                function()
+            end.record()
+            end.synchronize()
+            found.append(start.elapsed_time(end) / calls / 1e3)
+    return [statistics.median(found) for found in times]
+
+
+def compare(work, unit, ours, peer_name, peer, peer_work=None):
+    our_time, peer_time = seconds(ours, peer)
+    return {"ours": work / our_time, "peer": (peer_work or work) / peer_time, "peer_name": peer_name, "unit": unit}
+
+
+def both_ways(function, *inputs):
+    inputs = [x.requires_grad_() for x in inputs]
+    grad = torch.randn_like(function(*inputs))
+    return lambda: torch.autograd.grad(function(*inputs), inputs, grad)
+
+
+def extra_gib(function):
+    """The peak beyond the inputs, so with the gradients."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function()
+    return (torch.cuda.max_memory_allocated() - before) / 2**30
+
+
+def against_copy(moved, function):
+    source = normal(2**29)
+    target = torch.empty_like(source)
+    return compare(moved / 1e9, "GB/s", function, "device copy", lambda: target.copy_(source), 2 * source.nbytes / 1e9)
+
+
+def loss():
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    hidden, weight = normal(16_384, 2048), normal(128_256, 2048) * 0.02
+    targets = torch.randint(len(weight), (len(hidden),), device="cuda")
+    liger = LigerFusedLinearCrossEntropyLoss(reduction="sum")
+    ours = both_ways(lambda h, w: kernels.linear_cross_entropy(h, w, targets)[0], hidden, weight)
+    peer = both_ways(lambda h, w: liger(w, h, targets), hidden, weight)
+    row = compare(len(hidden), "tokens/s", ours, "Liger", peer)
+    return row | {"extra_gib": extra_gib(ours), "peer_extra_gib": extra_gib(peer)}
+
+
+def silu_mul():
+    gate, up = normal(16_384, 8192), normal(16_384, 8192)
+    # Two reads and a write forward, three reads and two writes backward.
+    return against_copy(8 * gate.nbytes, both_ways(kernels.silu_mul, gate, up))
+
+
+def stochastic_copy():
+    source, target = normal(2**28, dtype=torch.float32), normal(2**28)
+    return against_copy(source.nbytes + target.nbytes, lambda: kernels.copy_stochastic_(target, source, seed=0))
+
+
+def adamw(layers, hidden, intermediate, kv):
+    """The parameters of a Llama's blocks and last norm."""
+    attention = [(hidden, hidden), (kv, hidden), (kv, hidden), (hidden, hidden)]
+    mlp = [(intermediate, hidden), (intermediate, hidden), (hidden, intermediate)]
+    parameters = [normal(shape) for shape in [*attention, *mlp, (hidden,), (hidden,)] * layers + [(hidden,)]]
+    for parameter in parameters:
+        parameter.requires_grad_().grad = torch.randn_like(parameter)
+    ours = StochasticAdamW(parameters, lr=1e-3, state_dtype=torch.bfloat16)
+    peer = torch.optim.AdamW(parameters, lr=1e-3, fused=True)
+    moved = 14 * sum(parameter.numel() for parameter in parameters)
+    return compare(moved / 1e9, "GB/s", ours.step, "torch's fused AdamW", peer.step)
+
+
+def attention(rows, length, head_dim, documents=None):
+    """The kernel for packed rows: against cuDNN where a row is one document, else against PyTorch's varlen kernel."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    qkv = [normal(rows, length, heads, head_dim) for heads in (32, 8, 8)]
+    lengths = (documents or [length]) * rows
+    positions = torch.cat([torch.arange(size) for size in lengths]).view(rows, length).cuda()
+    starts = torch.tensor([0, *lengths]).cumsum(0).int().cuda()
+
+    def varlen(*qkv):
+        return varlen_attn(*(x.flatten(0, 1) for x in qkv), starts, starts, *[max(lengths)] * 2, window_size=(-1, 0))
+
+    # Two products forward and five backward, over half of each document's square.
+    work = 7 * 32 * head_dim * sum(size**2 for size in lengths) / 1e12
+    name, peer = ("PyTorch varlen", varlen) if documents else ("cuDNN, unpacked", kernels.attention)
+    return compare(
+        work, "TFLOP/s", both_ways(lambda *x: kernels.attention(*x, positions), *qkv), name, both_ways(peer, *qkv)
+    )
+
+
+def fp8_linear():
+    x, weight = normal(8192, 4096), normal(28_672, 4096) * 0.02
+    work = 6 * len(x) * weight.numel() / 1e12
+    return compare(work, "TFLOP/s", both_ways(kernels.fp8_linear, x, weight), "bf16", both_ways(F.linear, x, weight))
+
+
+CASES = {
+    "loss": loss,
+    "silu_mul": silu_mul,
+    "stochastic-copy": stochastic_copy,
+    "adamw": partial(adamw, 16, 2048, 8192, 512),
+    "adamw-106m": partial(adamw, 30, 576, 1536, 192),
+    "attention-64": partial(attention, 8, 2048, 64),
+    "attention-128": partial(attention, 2, 8192, 128),
+    "packed-attention-64": partial(attention, 8, 2048, 64, [70, 1201, 250, 527]),
+    "packed-attention-128": partial(attention, 2, 8192, 128, [3900, 50, 1111, 2500, 631]),
+    "fp8_linear": fp8_linear,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(CASES)}")
+    parser.add_argument("--json", type=Path, help="a file of results to add these to")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - CASES.keys():
+        parser.error(f"unknown case {', '.join(sorted(unknown))}; choose from {', '.join(CASES)}")
+    if not torch.cuda.is_available():
+        parser.error("the kernels are measured on a GPU, and there is none")
+
+    failed = False
+    print(f"{'case':22}{'ours':>9}{'peer':>9}{'':10}ratio")
+    for case in arguments.cases or CASES:
+        try:
+            row = {"case": case, **CASES[case]()}
+        except Exception:  # a peer that is missing should not cost the other cases
+            traceback.print_exc()
+            failed = True
+            continue
+        memory = f" (+{row['extra_gib']:.2f} GiB against +{row['peer_extra_gib']:.2f})" if "extra_gib" in row else ""
+        rates = f"{row['ours']:9,.0f}{row['peer']:9,.0f} {row['unit']:9}"
+        print(f"{case:22}{rates}{row['ours'] / row['peer']:.2f} × {row['peer_name']}{memory}", flush=True)
+        if arguments.json:
+            merge(arguments.json, [row])
+    raise SystemExit(failed)
+
+
+if __name__ == "__main__":
+    main()
