@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from lamella.errors import UserError
 from lamella.kernels import attention, attention_triton, use_backend
@@ -98,6 +99,15 @@ def test_a_single_token_is_its_own_value(backend, device, dtype):
     q, k, v = random_qkv(2, 1, 2, 1, 64, device, dtype)
     with use_backend(backend):
         torch.testing.assert_close(attention(q, k, v), v.expand_as(q))
+
+
+def test_the_reference_traces_without_reading_the_positions():
+    documents = [[100, 60]]
+    qkv, positions = random_qkv(1, 160, 2, 1, 8, "cpu", torch.float32), positions_of(documents, "cpu")
+    compiled = torch.compile(attention, fullgraph=True, backend="eager")
+    assert_matches(lambda *qkv: compiled(*qkv, positions), lambda *qkv: formula(*qkv, documents, None), qkv)
+    with FakeTensorMode() as mode:
+        assert attention(*map(mode.from_tensor, (*qkv, positions))).shape == qkv[0].shape
 
 
 def test_bad_arguments_are_refused():

@@ -1,10 +1,12 @@
 """Causal attention over packed documents."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._guards import detect_fake_mode
 
 from lamella.errors import UserError
 from lamella.kernels import spmd_rules
@@ -13,6 +15,8 @@ from lamella.kernels.operators import autocast, operator, refuse_second_derivati
 from lamella.spmd import with_rule
 
 MAX_HEAD_DIM = 256
+# On a CPU, short documents share a masked call of up to this many tokens.
+SPAN = 128
 
 
 @with_rule(spmd_rules.attention)
@@ -26,17 +30,16 @@ def attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, 
     _check(q, k, v, positions, window)
     if window is not None and window >= q.shape[1]:
         window = None
-    dense = positions is None and window is None
-    if dense and _suits_cudnn(q):
+    if positions is None and window is None and _suits_cudnn(q):
         # Called by name, because scaled_dot_product_attention picks by global flags and may settle on a slower kernel.
         q, k, v = (x.contiguous().transpose(1, 2) for x in (q, k, v))
         return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True)[0].transpose(1, 2)
     if wants_triton(q) and q.shape[3] <= MAX_HEAD_DIM and q.numel() > 0:
         positions = None if positions is None else positions.expand(q.shape[:2]).contiguous()
         return Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), positions, window)
-    mask = None if dense else _visible(q, positions, window)
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=dense, enable_gqa=True).transpose(1, 2)
+    if positions is not None and q.shape[1] > SPAN and q.numel() > 0 and _is_readable(positions):
+        return _by_spans(q, k, v, positions.expand(q.shape[:2]), window)
+    return _masked(q, k, v, positions, window)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None) -> None:
@@ -68,6 +71,41 @@ def _suits_cudnn(q: Tensor) -> bool:
         and torch.version.hip is None
         and torch.cuda.get_device_capability(q.device)[0] in (9, 10)
     )
+
+
+def _is_readable(x: Tensor) -> bool:
+    """Whether the values are at hand: on the host, and not being traced."""
+    return not torch.compiler.is_compiling() and x.is_cpu and detect_fake_mode(x) is None
+
+
+def _by_spans(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, window: int | None) -> Tensor:
+    """A mask would cost each row its whole square, so the rows are cut between their documents."""
+    length = q.shape[1]
+    restarts = positions == 0
+    restarts[:, 0] = True
+    starts = restarts.flatten().nonzero().flatten().tolist()
+    sizes: list[int] = []
+    shared: list[bool] = []
+    for start, end in pairwise([*starts, restarts.numel()]):
+        if start % length and sizes[-1] + end - start <= SPAN:
+            sizes[-1] += end - start
+            shared[-1] = True
+        else:
+            sizes.append(end - start)
+            shared.append(False)
+    spans = zip(*(x.flatten(0, 1)[None].split(sizes, 1) for x in (q, k, v, positions)), shared, strict=True)
+    outputs = [
+        _masked(q, k, v, where if several else None, window if window and window < q.shape[1] else None)
+        for q, k, v, where, several in spans
+    ]
+    return torch.cat(outputs, 1).view(q.shape)
+
+
+def _masked(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None) -> Tensor:
+    causal = positions is None and window is None
+    mask = None if causal else _visible(q, positions, window)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True).transpose(1, 2)
 
 
 def _visible(q: Tensor, positions: Tensor | None, window: int | None) -> Tensor:
