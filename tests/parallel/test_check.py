@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from lamella import Loss, UserError, spmd
+from lamella import Loss, ModelProvider, UserError, spmd
 from lamella.loop.check_shrink import shrunken_layout
 from lamella.loop.checking import check
-from lamella.loop.config import ModelConfig
-from lamella.loop.pretrained import Pretrained
+from lamella.models.plans import decoder_plan
 from lamella.parallel import Layout, Plan, Style, columnwise, rowwise
 from lamella.parallel.layout import workable_layouts
+from tests.support.layouts import VOCAB_SIZE, decoder
 from tests.support.tiny import chat_rows, tiny_config, tiny_model, write_jsonl
 
 SEVENTY_BILLION = {
@@ -56,18 +56,19 @@ def test_with_the_users_data(tmp_path):
     assert "types      ok" in str(report)
 
 
-class WithoutTheSum(Pretrained):
-    def __init__(self, folder):
-        super().__init__(ModelConfig(model=str(folder)))
+class WithoutTheSum(ModelProvider):
+    vocab_size = VOCAB_SIZE
+
+    def build(self, dtype, task, dataset):
+        return decoder()
 
     def plan(self, model):
-        plan = super().plan(model)
+        plan = decoder_plan(model)
         return replace(plan, tp=plan.tp | {"blocks.*.mlp.down": Style({"weight": spmd.S(1)})})
 
 
-def test_the_decoder_fails_with_a_collective_removed(tmp_path):
-    tiny_config().save_pretrained(tmp_path)
-    report = check(WithoutTheSum(tmp_path), parallel="tp=2")
+def test_the_decoder_fails_with_a_collective_removed():
+    report = check(WithoutTheSum, parallel="tp=2")
     assert not report.ok
     assert "x + self.mlp(" in report.type_error
     assert "types      FAILED" in str(report)

@@ -252,8 +252,16 @@ def _unfrozen_too_late():
     return str(error.value)
 
 
+def _weights_on_a_second_mesh():
+    for _ in range(2):
+        with Mesh.start(Layout(fsdp=2), "cpu") as mesh:
+            weights = {name: whole(p * 1) for name, p in ParallelModel(net(), Plan(), mesh).named_parameters()}
+    return weights
+
+
 def _observe():
     return {
+        "second mesh": _weights_on_a_second_mesh(),
         "norm": _norm_of_shards(),
         "norms": _norms_by_block(),
         "twice": _gradient_with_two_backward_calls(),
@@ -313,3 +321,7 @@ def test_a_meta_model_is_allocated_with_its_ties(observed):
 
 def test_unfreezing_after_sharding_is_refused(observed):
     assert "requires_grad of bias changed" in observed["unfrozen"][0]
+
+
+def test_a_second_run_in_one_process_does_not_use_the_first_ones_groups(observed):
+    torch.testing.assert_close(observed["second mesh"][1], dict(net().state_dict()), rtol=0, atol=0)

@@ -30,9 +30,9 @@ def _smallest_factor(number: int) -> int:
     return next((factor for factor in range(2, number + 1) if number % factor == 0), 1)
 
 
-def write_shrunken_model(config: Any, source: Path, folder: Path, layout: Layout, keep_vocabulary: bool) -> None:
+def write_shrunken_model(provider: Any, folder: Path, layout: Layout, keep_vocabulary: bool) -> None:
     """Write a narrow, shallow transformers config with the same heads, experts and options, and copy the tokenizer."""
-    config = copy.deepcopy(config)
+    config = copy.deepcopy(provider.hugging_face_config)
     heads, layers = config.num_attention_heads, min(config.num_hidden_layers, 2 * layout.pp)
     sizes = {
         "hidden_size": heads * HEAD_DIM,
@@ -54,9 +54,9 @@ def write_shrunken_model(config: Any, source: Path, folder: Path, layout: Layout
             setattr(config, name, value)
     config.save_pretrained(folder)
     for pattern in TOKENIZER_FILES:
-        for path in source.glob(pattern):
+        for path in provider.folder.glob(pattern):
             if path.is_file():
-                (target := folder / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+                (target := folder / path.relative_to(provider.folder)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target)
 
 

@@ -66,29 +66,6 @@ class CheckReport:
 
 
 @dataclass(frozen=True)
-class _Trial:
-    """What a process needs to build its own copy of the job."""
-
-    options: Mapping[str, Any]
-    layout: Layout
-    shrunken_model: Path | None
-
-    def job(self) -> Job:
-        job = Job(CheckConfig, {**self.options, "parallel": str(self.layout)})
-        if self.shrunken_model is not None:
-            from lamella.loop.pretrained import Pretrained
-
-            # The provider's class stays, since it may have a plan of its own.
-            job.provider = copy.copy(job.provider)
-            vars(job.provider).pop("tokenizer", None)
-            small = job.config.model_copy(update={"model": str(self.shrunken_model), "from_scratch": True})
-            Pretrained.__init__(job.provider, small)  # type: ignore[arg-type]
-        elif isinstance(job.provider, ModuleProvider) and isinstance(job.provider.source, nn.Module):
-            job.provider = copy.deepcopy(job.provider)
-        return job
-
-
-@dataclass(frozen=True)
 class _Reference:
     loss: float
     gradients: Mapping[str, Tensor | None]
@@ -105,44 +82,50 @@ def check(model: Any, data: Any = None, task: Any = "sft", **options: Any) -> Ch
         raise UserError("check starts ranks of its own. Run it as one process, without torchrun.")
     options |= {"model": model, "data": data, "task": task}
     job = Job(CheckConfig, options)
-    layout = shrunken_layout(job.config.layout)
+    asked, provider = job.config.layout, job.provider
+    layout = shrunken_layout(asked)
+    shrinks = isinstance(job.object("model"), str | os.PathLike)
     # An odd number, so that the data-parallel ranks get unequal shares.
     rows = 2 * layout.data_size * layout.pp + 1
     options |= {"device": "cpu", "dtype": "float32", "batch_size": rows, "micro_batch_size": None, "memory": None}
-    shrinks = hasattr(job.provider, "hugging_face_config")
-    if not job.config.data or data is None:
-        if job.provider.vocab_size is None or job.config.task != "sft":
+    if data is None or not job.config.data:
+        if provider.vocab_size is None or job.config.task != "sft":
             raise UserError(f"check needs --data to run {job.config.model} with the task {job.config.task}.")
-        options["data"] = random_tokens(rows, ODD_VOCABULARY if shrinks else job.provider.vocab_size)
-
-    whole = _Trial(options, job.config.layout, None).job()
-    built = whole.build_model(torch.float32)
-    whole.provider.plan(built).check(built, job.config.layout, job.config.pipeline_schedule)
-    del built
+        options["data"] = random_tokens(rows, ODD_VOCABULARY if shrinks else provider.vocab_size)
 
     with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
-        small = Path(folder) if shrinks else None
-        if small is not None:
-            provider: Any = job.provider
-            write_shrunken_model(provider.hugging_face_config, provider.folder, small, layout, bool(job.config.data))
-        reference = _one_process(_Trial(options, Layout(), small))
-        trial = _Trial(options, layout, small)
+        whole = _job(options).build_model(torch.float32)
+        provider.plan(whole).check(whole, asked, job.config.pipeline_schedule)
+        del whole
+        if shrinks:
+            write_shrunken_model(provider, Path(folder), layout, keep_vocabulary=options["data"] is data)
+            options |= {"model": folder, "from_scratch": True}
+        reference = _one_process(options | {"parallel": ""})
+        options["parallel"] = str(layout)
         try:
             if layout.world_size == 1:
-                return _on_each_rank(trial, reference)
-            return launch(_on_each_rank, layout.world_size, trial, reference)
+                return _on_each_rank(options, reference)
+            return launch(_on_each_rank, layout.world_size, options, reference)
         except SpmdTypeError as error:
             return CheckReport(layout, type_error=str(error))
 
 
-def _one_process(trial: _Trial) -> _Reference:
-    with Mesh.start(trial.layout, "cpu") as mesh:
-        engine, shares = _start(trial.job(), mesh)
+def _job(options: Mapping[str, Any]) -> Job:
+    """A job whose model is its own, even if the user gave a built one."""
+    job = Job(CheckConfig, options)
+    if isinstance(job.provider, ModuleProvider) and isinstance(job.provider.source, nn.Module):
+        job.provider = copy.deepcopy(job.provider)
+    return job
+
+
+def _one_process(options: Mapping[str, Any]) -> _Reference:
+    with Mesh.start(Layout(), "cpu") as mesh:
+        engine, shares = _start(_job(options), mesh)
         # Layouts draw different random numbers, so a model that draws any cannot be compared in training mode.
         before = torch.get_rng_state()
         loss = _step(engine, shares, training_mode=True)
         if not (training_mode := torch.equal(before, torch.get_rng_state())):
-            engine, shares = _start(trial.job(), mesh)
+            engine, shares = _start(_job(options), mesh)
             loss = _step(engine, shares, training_mode=False)
     gradients = {name: parameter.grad for name, parameter in engine.model.named_parameters()}
     if not math.isfinite(loss) or not any(gradient is not None and gradient.any() for gradient in gradients.values()):
@@ -150,10 +133,11 @@ def _one_process(trial: _Trial) -> _Reference:
     return _Reference(loss, gradients, training_mode)
 
 
-def _on_each_rank(trial: _Trial, reference: _Reference) -> CheckReport:
-    with Mesh.start(trial.layout, "cpu", trial.job().config.timeout) as mesh:
-        engine, shares = _start(trial.job(), mesh)
-        _check_types(trial.job(), engine, shares[0])
+def _on_each_rank(options: Mapping[str, Any], reference: _Reference) -> CheckReport:
+    job = _job(options)
+    with Mesh.start(job.config.layout, "cpu", job.config.timeout) as mesh:
+        engine, shares = _start(job, mesh)
+        _check_types(_job(options), engine, shares[0])
         loss = _step(engine, shares, reference.training_mode)
         errors = {"loss": _difference(torch.tensor(loss), torch.tensor(reference.loss), abs(reference.loss))}
         sizes = {name: float(g.abs().max()) for name, g in reference.gradients.items() if g is not None and g.numel()}
@@ -168,7 +152,7 @@ def _on_each_rank(trial: _Trial, reference: _Reference) -> CheckReport:
         worst: dict[str, float] = {}
         for found in mesh.gather(errors):
             worst |= {name: max(error, worst.get(name, 0)) for name, error in found.items()}
-    return CheckReport(trial.layout, None, worst, reference.training_mode)
+    return CheckReport(mesh.layout, None, worst, reference.training_mode)
 
 
 def _start(job: Job, mesh: Mesh) -> tuple[Engine, list[Share]]:

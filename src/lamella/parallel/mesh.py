@@ -1,5 +1,6 @@
 """The ranks of a job, arranged along named axes."""
 
+import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -27,6 +28,9 @@ VIEWS = {
     "batch": ("pp", "data", "cp", "tp"),
 }
 
+# DTensor caches results by the names and ranks of a DeviceMesh, and would hand a later mesh the groups of a closed one.
+_GENERATIONS = itertools.count()
+
 
 class Mesh:
     """This rank's place in a layout, and the process groups along its axes. One process needs no group at all."""
@@ -38,6 +42,7 @@ class Mesh:
         self.device = device
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self._timeout = timedelta(seconds=timeout)
+        self._generation = next(_GENERATIONS)
         self._owns_default_group = False
         self._watchdog: Watchdog | None = None
         self._groups: dict[tuple[Any, ...], ProcessGroup | None] = {}
@@ -151,12 +156,11 @@ class Mesh:
             axes = [axis for dim in dims for axis in view if axis in dim]
             ranks = next(ranks for ranks in self._peers(axes) if self.rank in ranks)
             groups: list[Any] = [self.group(*dim) for dim in dims]
-            # The planner runs this under fake tensors, and DeviceMesh reads the values.
+            names = tuple("_".join(dim) + (f"#{self._generation}" if self._generation else "") for dim in dims)
+            # DeviceMesh reads the values, also where a step is traced with fake tensors.
             with torch._subclasses.fake_tensor.unset_fake_temporarily():
                 grid = torch.tensor(ranks, device="cpu").view([self.size(*dim) for dim in dims])
-                self._device_meshes[dims] = DeviceMesh.from_group(
-                    groups, self.device.type, grid, mesh_dim_names=tuple("_".join(dim) for dim in dims)
-                )
+                self._device_meshes[dims] = DeviceMesh.from_group(groups, self.device.type, grid, mesh_dim_names=names)
         return self._device_meshes[dims]
 
     def _peers(self, axes: Sequence[str], pp_ranks: Sequence[int] | None = None) -> list[list[int]]:

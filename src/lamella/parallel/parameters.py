@@ -75,10 +75,10 @@ class HeldParameter:
 
     def __init__(self, placement: Placement, places: list[tuple[nn.Module, str]], mesh: Mesh, wrapped: bool) -> None:
         self.placement = placement
-        self._places = [(module, attribute, getattr(module, attribute)) for module, attribute in places]
-        self.working: list[nn.Parameter] = list(dict.fromkeys(parameter for _, _, parameter in self._places))
+        self.working: list[nn.Parameter] = list(dict.fromkeys(getattr(*place) for place in places))
         """What autograd sees. FSDP gives each stage a copy of its own of a parameter that two of them tie."""
         self._sharding = outward_mesh(placement, mesh) if wrapped else None
+        self._places = [(module, attribute, getattr(module, attribute)) for module, attribute in places if wrapped]
         self.outward = self.working[0]
         if wrapped:
             self.outward = nn.Parameter(self._as_outward(local(self.working[0])), placement.trainable)
