@@ -69,12 +69,14 @@ def test_a_block_with_a_graph_break_warns_and_stays_right(policy):
         torch._dynamo.graph_break()
         return x.sin()
 
-    model = chain_of(block, 1)
-    model[0].norm = nn.BatchNorm1d(8)
+    model = chain_of(block)
+    for layer in model:
+        layer.norm = nn.BatchNorm1d(8)
     plain, model = twins(model)
     wrap(model, policy, compile=EAGER_GRAPHS)
-    with pytest.warns(UserWarning, match="cannot be traced as one graph"):
+    with pytest.warns(UserWarning, match="cannot be traced as one graph") as warned:
         torch.testing.assert_close(gradients(model, mlp_loss), gradients(plain, mlp_loss))
+    assert sum("one graph" in str(warning.message) for warning in warned) == 1
 
 
 def test_models_do_not_use_up_each_others_graphs():

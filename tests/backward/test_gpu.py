@@ -86,6 +86,14 @@ def test_offload_frees_the_device():
     assert (held("recompute"), held("recompute+offload")) == ((8, 0), (1, 8))
 
 
+def test_compiled_code_gets_its_offloaded_tensors_back():
+    plain, model = twins(layers(3))
+    wrap(plain, "selective", compile=True)
+    store = wrap(model, "selective+offload", compile=True).store
+    torch.testing.assert_close(gradients(model, loss_fn), gradients(plain, loss_fn), rtol=1e-4, atol=1e-7)
+    assert store.peak_host_bytes >= 3 * BOUNDARY
+
+
 def test_a_block_can_run_on_another_device():
     plain, model = twins(nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128), nn.Linear(128, 128)).cuda())
     wrap(model, ["recompute", Policy("recompute", device="cpu"), Policy(device="cuda")])

@@ -232,6 +232,7 @@ def test_specs_name_a_users_function_and_carry_the_seed():
     assert (each.name, through([each], torch.ones(1)).item()) == ("times", 3)
     assert pass_from_spec({"name": "noise", "std": 1}, seed=5).seed == 5
     assert pass_from_spec({"name": "noise", "std": 1, "seed": 2}, seed=5).seed == 2
+    assert pass_from_spec({"name": Decay, "rate": 0.5}).rate == 0.5
     assert isinstance(pass_from_spec("lamella.backward:Statistics"), Statistics)
 
 

@@ -94,13 +94,14 @@ class Router(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.linear, self.calls = nn.Linear(8, 8), 0
+        self.linear, self.calls, self.sizes = nn.Linear(8, 8), 0, []
         self.register_buffer("load", torch.zeros(8))
         self.register_buffer("bias", torch.zeros(8))
         self.register_buffer("large", torch.zeros(70_000))
 
     def forward(self, x):
         self.calls += 1
+        self.sizes.append(len(x))
         scores = (self.linear(x) - self.load.clone() + self.bias + self.large[:8].clone() * self.calls).softmax(-1)
         self.load += scores.detach().sum(0)
         self.large[:8] += scores.detach().mean(0)
@@ -113,7 +114,15 @@ class Router(nn.Module):
 def test_router_statistics_count_once_and_side_losses_get_gradients(policy):
     model = nn.Sequential(Router(), Router())
     assert_unchanged_by_wrap(model, lambda m: mlp_loss(m) + m[0].penalty + m[1].penalty, policy)
-    assert model[0].calls == 2
+    assert (model[0].calls, model[0].sizes) == (2, [7, 7])
+
+
+def test_a_side_loss_does_not_chain_forward_passes_together():
+    model = nn.Sequential(Router())
+    store = wrap(model).store
+    for _ in range(4):
+        model(torch.ones(1, 8))
+    assert store.device_bytes == 8 * 4
 
 
 @every_policy

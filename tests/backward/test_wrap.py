@@ -4,12 +4,14 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+from lamella import spmd
 from lamella.backward import Clip, Policy, Statistics, find_blocks, wrap
 from lamella.errors import UserError
 from lamella.kernels.backend import current_backend, use_backend
-from tests.backward.models import MODELS, assert_equal, decoder, gradients, mlp, mlp_loss, twins
+from tests.backward.models import EAGER_GRAPHS, MODELS, POLICIES, assert_equal, decoder, gradients, mlp, mlp_loss, twins
 from tests.backward.test_rebuild import Operators, chain_of
 
 
@@ -131,6 +133,41 @@ def test_the_kernel_choice_is_per_block_and_is_replayed():
         loss = mlp_loss(model)
     loss.backward()
     assert seen == ["auto", "reference", "reference", "auto"]
+
+
+@pytest.mark.parametrize("compile", [False, EAGER_GRAPHS], ids=["eager", "compiled"])
+@pytest.mark.parametrize("policy", POLICIES)
+def test_the_type_checker_sees_through_wrapped_blocks(policy, compile):
+    def block(m, x):
+        hidden = F.linear(spmd.invariant_to_replicate(x, "tp"), m.linear.weight).sin()
+        return spmd.all_reduce(hidden, "tp", src=spmd.V, dst=spmd.I) if m.sums else hidden
+
+    def run(sums):
+        model = chain_of(block)
+        wrap(model, policy, passes=[Statistics()], compile=compile)
+        x = torch.ones(2, 8)
+        with spmd.fake_mesh(tp=2), spmd.typecheck():
+            spmd.assert_type(x, {"tp": spmd.I})
+            for layer in model:
+                layer.sums = sums
+                spmd.assert_type(layer.linear.weight, {"tp": spmd.V})
+            outputs = model(x)
+            outputs.sum().backward()
+            return spmd.get_axis_local_type(outputs, "tp"), model[0].linear.weight.grad.shape
+
+    assert run(sums=True) == (spmd.I, (8, 8))
+    with pytest.raises(spmd.SpmdTypeError):
+        run(sums=False)
+
+
+def test_the_type_checker_refuses_a_nonlinear_pass_on_a_partial_gradient():
+    model, x = nn.Sequential(nn.Tanh()), torch.ones(2, requires_grad=True)
+    with spmd.fake_mesh(tp=2), spmd.typecheck():
+        spmd.assert_type(x, {"tp": spmd.R})
+        with wrap(model, passes=[Statistics()]):
+            model(x)
+        with wrap(model, passes=[Clip()]), pytest.raises(spmd.SpmdTypeError, match="clip is not linear"):
+            model(x)
 
 
 def test_triton_without_a_gpu_is_refused(monkeypatch):

@@ -31,7 +31,8 @@ class AdjointState:
 
     def replace(self, tensor: Tensor, **changes: Any) -> "AdjointState":
         """The same boundary with other values."""
-        return dataclasses.replace(self, tensor=tensor, **({"metadata": dict(self.metadata), "scale": None} | changes))
+        changes = {"metadata": dict(self.metadata), "scale": None, **changes}
+        return dataclasses.replace(self, tensor=tensor, **changes)
 
     def _values(self) -> Tensor:
         return widen(self.tensor) if self.scale is None else dequantize(self.tensor, self.scale, self.scale.dtype)

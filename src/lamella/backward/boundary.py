@@ -1,6 +1,6 @@
 """The node between two blocks, where passes run and listeners hear of the backward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from lamella.backward.events import Events
 from lamella.backward.passes import Pass
 from lamella.backward.precision import dequantize, widen
 from lamella.errors import UserError
+from lamella.spmd import R, SpmdTypeError, get_local_type, has_local_type, is_type_checking, no_typecheck
 
 
 def boundary_name(block: str, output: int) -> str:
@@ -65,10 +66,21 @@ class Boundary:
         made = {key: tensor for key, tensor in found.items() if self._inputs.get(key) != tensor._version} or found
         if not made:
             return outputs
-        tapped = dict(zip(made, _Tap.apply(self, *made.values()), strict=True))
+        if is_type_checking():
+            self._refuse_nonlinear_on_partial(made.values())
+        with no_typecheck():
+            tapped = dict(zip(made, _Tap.apply(self, *made.values()), strict=True))
         for key, tensor in made.items():
             vars(tapped[key]).update(vars(tensor))  # annotations, such as a tensor's SPMD type
         return tree_unflatten([tapped.get(id(leaf), leaf) for leaf in leaves], structure)
+
+    def _refuse_nonlinear_on_partial(self, outputs: Iterable[Tensor]) -> None:
+        nonlinear = [each.name for each in self.passes if not each.linear]
+        if nonlinear and any(has_local_type(output) and R in get_local_type(output).values() for output in outputs):
+            raise SpmdTypeError(
+                f"the pass {nonlinear[0]} is not linear, and block {self.block} returns R, whose gradient is partial",
+                "return I from the block, so that its gradient is summed first, or use a linear pass",
+            )
 
     def backward(self, gradients: Sequence[Tensor | None], activations: Sequence[Tensor]) -> list[Tensor | None]:
         if self.passes and torch.is_grad_enabled():

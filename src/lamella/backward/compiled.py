@@ -38,6 +38,8 @@ class Compiler:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = {"dynamic": False, **options}
         self._compiled: dict[tuple[Forward, Mode], Forward] = {}
+        #: The make-up of blocks that could not be traced whole, so that their like are not tried in turn.
+        self.declined: set[tuple[type, ...]] = set()
 
     def get(self, forward: Forward, mode: Mode) -> Forward:
         if (forward, mode) not in self._compiled:

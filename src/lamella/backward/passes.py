@@ -170,7 +170,7 @@ class Statistics(Pass):
     def report(self) -> dict[str, float]:
         """`boundary/norm`, `mean`, `std`, `min`, `max` and `nonfinite` over all microbatches since the last report."""
         totals, self._totals = self._totals, {}
-        metrics = {}
+        metrics: dict[str, float] = {}
         for boundary, row in totals.items():
             count, total, squares, nonfinite, negated_low, high = row.tolist()
             mean = total / count

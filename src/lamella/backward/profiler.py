@@ -18,12 +18,11 @@ _STATM = Path("/proc/self/statm")
 
 @dataclass(frozen=True)
 class _Mark:
-    clock: float | torch.cuda.Event
+    clock: Any  # seconds, or a CUDA event
     memory: int
 
     def seconds_since(self, earlier: "_Mark") -> float:
         if isinstance(earlier.clock, float):
-            assert isinstance(self.clock, float)
             return self.clock - earlier.clock
         return earlier.clock.elapsed_time(self.clock) / 1e3
 

@@ -21,6 +21,7 @@ from lamella.backward.replay import Conditions, snapshot
 from lamella.backward.selective import Playback, Recording
 from lamella.backward.store import Held, Shelf, Stored, overwritten
 from lamella.errors import UserError
+from lamella.spmd import is_type_checking, no_typecheck
 
 
 @dataclass
@@ -79,10 +80,13 @@ class Call:
         inputs = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
         before = {key: (tensor._version, tensor.requires_grad) for key, tensor in inputs.items()}
         careful = habits.inputs or not habits.known
-        copies = {key: tensor.detach().clone() for key, tensor in inputs.items() if careful}
-        conditions = Conditions(self.block, list(inputs.values()), habits.buffers if habits.known else None)
+        with no_typecheck():
+            copies = {key: tensor.detach().clone() for key, tensor in inputs.items() if careful}
+            conditions = Conditions(self.block, list(inputs.values()), habits.buffers if habits.known else None)
         leaves = snapshot(leaves, {})
-        recording = Recording(conditions.devices) if self.shelf.policy.mode == "selective" else None
+        # The type checker runs operators of its own in the forward pass, which a playback would take for the block's.
+        selective = self.shelf.policy.mode == "selective" and not is_type_checking()
+        recording = Recording(conditions.devices) if selective else None
         results_needed = 0
 
         def pack(tensor: Tensor) -> _Slot:
@@ -111,8 +115,9 @@ class Call:
             slot.value = None
 
         kept = {key: copies[key] if key in written else tensor for key, tensor in inputs.items()}
-        self.shelf.declare((kept[key], before[key][1]) for key in kept)
-        saved = {key: _Input(self.shelf.put(kept[key]), before[key][1], key in written) for key in kept}
+        with no_typecheck():
+            self.shelf.declare((kept[key], before[key][1]) for key in kept)
+            saved = {key: _Input(self.shelf.put(kept[key]), before[key][1], key in written) for key in kept}
         self._leaves = [saved[id(leaf)] if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self._conditions = conditions
         self._versions = [parameter._version for parameter in conditions.parameters]

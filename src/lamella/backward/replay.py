@@ -14,6 +14,7 @@ from lamella.kernels.backend import current_backend, use_backend
 
 # BatchNorm writes its statistics without telling autograd, so buffers up to this size are copied on every call.
 _SMALL_BUFFER = 1 << 16
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 class RandomState:
@@ -50,7 +51,8 @@ class Conditions:
                     buffers[key] = buffer.clone()
                 else:
                     self._uncopied.add(name)
-            self._attributes.append((module, vars(module) | {"_buffers": buffers}))
+            own = {key: _as_it_stands(vars(module)[key]) for key in vars(module).keys() - _MODULE_INTERNALS}
+            self._attributes.append((module, vars(module) | own | {"_buffers": buffers}))
 
         devices = {tensor.device for tensor in (*inputs, *self.parameters)}
         self.devices = {device for device in devices if device.type not in ("cpu", "meta")}
@@ -80,6 +82,13 @@ class Conditions:
                 stack.callback(object.__setattr__, module, "__dict__", vars(module))
                 object.__setattr__(module, "__dict__", attributes)
             yield
+
+
+def _as_it_stands(attribute: Any) -> Any:
+    if isinstance(attribute, Tensor) and attribute.grad_fn is not None:
+        # Left by the last call, like a side loss. Its graph would keep every earlier call alive in turn.
+        return attribute.detach().requires_grad_()
+    return attribute.copy() if type(attribute) in (list, dict, set) else attribute
 
 
 def snapshot(value: Any, copies: dict[int, Any]) -> Any:

@@ -72,7 +72,7 @@ class Runtime:
         self.dtype = None if dtype == torch.float32 else dtype
         modules = _chain_of(model)
         self._links = nn.Module()
-        for name in self.scheduler.holds(list(modules)):
+        for name in self.scheduler.holds(modules):
             require(isinstance(modules[name], nn.Module), f"Block {name} is no nn.Module but {modules[name]!r}.")
             self._links._modules[name] = _Link(modules[name], self.dtype)
         store = store or BoundaryStore(prefetch=0)
@@ -167,7 +167,8 @@ class Runtime:
             with _autocast(outputs, self.dtype):
                 value = loss_fn(outputs) if targets is None else loss_fn(outputs, targets)
             require(isinstance(value, Tensor) and value.numel() == 1, "loss_fn must return a tensor with one element.")
-            require(value.requires_grad, "The loss depends on no trainable parameter; is it detached from the outputs?")
+            connected = value.requires_grad or not torch.is_grad_enabled()
+            require(connected, "The loss depends on no trainable parameter; is it detached from the outputs?")
             return widen(value).reshape(())
 
         return Step(self.handle, inputs, targets, loss)

@@ -1,6 +1,6 @@
 """Schedulers: the order in which a `Runtime` runs the forward and backward passes of a step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,9 +77,9 @@ class Scheduler:
         step.backward(loss)
         return loss
 
-    def holds(self, names: Sequence[str]) -> Sequence[str]:
-        """Which of the model's blocks this rank keeps."""
-        return names
+    def holds(self, blocks: Mapping[str, nn.Module | None]) -> Sequence[str]:
+        """The names of the blocks that this rank keeps. The others may be None."""
+        return list(blocks)
 
     def sum(self, value: Tensor) -> Tensor:
         """The sum over the ranks that share the model."""

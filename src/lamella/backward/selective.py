@@ -17,7 +17,7 @@ from lamella.backward.store import Shelf, Stored
 EXPENSIVE = re.compile(
     r"aten::(mm|bmm|addmm|baddbmm|addbmm|linear|_int_mm|_(scaled_)?(grouped_)?mm(_v2)?|_?convolution)"
     r"|aten::_scaled_dot_product_\w+|aten::_(flash|efficient|cudnn)_attention_forward"
-    r"|(lamella|torch_attn|flash_attn\w*)::\w*(attention|attn|grouped)\w*|flex_attention"
+    r"|(lamella|torch_attn|flash_attn\w*)::\w*(attention|attn|grouped|linear)\w*|flex_attention"
     r"|_c10d_functional(_autograd)?::(all_reduce|all_gather_into_tensor|reduce_scatter_tensor|all_to_all_single)"
 )
 

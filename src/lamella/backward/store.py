@@ -99,8 +99,7 @@ class Shelf:
             if self.policy.offload and not self._entries:
                 self._join_chain()
             dtype = self.policy.dtype if tensor.untyped_storage() in self._boundaries else None
-            with torch._C.DisableTorchFunction():
-                entry = seen[key] = _Entry(self, tensor.detach(), dtype)
+            entry = seen[key] = _Entry(self, tensor.detach(), dtype)
             self._entries.append(weakref.ref(entry))
         return entry
 
@@ -109,7 +108,7 @@ class Shelf:
 
     def _join_chain(self) -> None:
         """The last block's copies have had a block's time to finish, so its device memory is given up now."""
-        newest = self.store._newest and self.store._newest()
+        newest = _follow(self.store._newest)
         if newest is not None:
             for entry in newest._live_entries():
                 entry.leave_device()
@@ -118,13 +117,17 @@ class Shelf:
         self.store._newest = weakref.ref(self)
 
     def prefetch_earlier(self) -> None:
-        shelf, self._previous = self._previous and self._previous(), None
+        shelf, self._previous = _follow(self._previous), None
         for _ in range(self.store.prefetch):
             if shelf is None:
                 break
             for entry in reversed(shelf._live_entries()):
                 entry.start_fetch()
-            shelf = shelf._previous and shelf._previous()
+            shelf = _follow(shelf._previous)
+
+
+def _follow(reference: weakref.ref[Shelf] | None) -> Shelf | None:
+    return None if reference is None else reference()
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -164,8 +167,7 @@ class _Entry:
             flat, self._scale = quantize(flat, dtype)
         self._flat_dtype, self._nbytes = flat.dtype, flat.nbytes
         self._arrive(flat)
-        # A GPU's operators also save a few host tensors, such as seeds, which must stay readable at once.
-        if shelf.policy.offload and tensor.dim() > 0:
+        if shelf.policy.offload and tensor.dim() > 0:  # a scalar, such as a seed, is not worth a page
             for size in page_sizes(self._nbytes):
                 self._pages.append(self._store.allocator.allocate(size, self._device))
                 self._store._count(host=size)

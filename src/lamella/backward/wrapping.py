@@ -23,6 +23,7 @@ from lamella.backward.rebuild import Call, Habits
 from lamella.backward.store import BoundaryStore, Shelf
 from lamella.errors import UserError
 from lamella.kernels.backend import use_backend, wants_triton
+from lamella.spmd import is_type_checking
 
 PassState = dict[str, dict[str, dict[str, Tensor]]]  # boundary -> pass -> name -> tensor
 
@@ -111,7 +112,7 @@ def wrap(
         matching(pattern, names)
     policies = assign_policies(policy, names)
     handle = Handle(chosen, {name: policies[name] for name in chosen}, ordered, store or BoundaryStore())
-    compiler = Compiler({} if compile is True else compile) if compile is not False else None
+    compiler = Compiler(compile) if isinstance(compile, Mapping) else Compiler({}) if compile else None
     # Everything that can be refused is, before the first block changes.
     runners = [_Runner(handle, name, names.index(name), compiler) for name in chosen]
     for runner in runners:
@@ -154,7 +155,8 @@ class _Runner:
         if isinstance(self.replaced, _Runner):
             raise UserError(f"Block {name!r} is wrapped already; call remove() on the first handle.")
         self.eager: Forward = type(self.block).forward if self.replaced is None else partial(_call_bound, self.replaced)
-        self.plain = self.eager if compiler is None else compiler.get(self.eager, "keep")
+        self._plain = self.eager if compiler is None else compiler.get(self.eager, "keep")
+        self.make_up = tuple(type(module) for module in self.block.modules())
         self.passes = [each for each in handle.passes if each.runs_at(name)]
         self.device = resolve_device(self.policy.device)
         if self.policy.kernels == "triton":
@@ -163,6 +165,11 @@ class _Runner:
                 wants_triton(torch.empty(0, device=device))
         self.is_plain = self.policy == Policy() and not self.passes
         self.habits: defaultdict[bool, Habits] = defaultdict(Habits)  # in training and in evaluation
+
+    @property
+    def plain(self) -> Forward:
+        """The forward pass that keeps everything. The type checker cannot see into compiled code."""
+        return self.eager if is_type_checking() else self._plain
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -198,11 +205,11 @@ class _Runner:
         mode = self.policy.mode
         if mode == "keep":
             return self._run_whole(self.plain, args, kwargs)
-        if self.compiler is not None:
+        if self.compiler is not None and self.make_up not in self.compiler.declined and not is_type_checking():
             try:
                 return self._run_whole(self.compiler.get(self.eager, mode), args, kwargs)
             except untraceable() as error:
-                self.compiler = None
+                self.compiler.declined.add(self.make_up)
                 how = "uncompiled" if mode == "selective" else "compiled in pieces"
                 reason = str(error).strip().partition("\n")[0]
                 message = f"{type(self.block).__name__} cannot be traced as one graph, so it runs {how}: {reason}"
