@@ -4,6 +4,7 @@ The interleaved, zero-bubble and V orders are those of torch.distributed.pipelin
 the shapes of their first call, which they learn from an extra forward pass, and pass on nothing but tensors.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ class Pipeline:
     """This rank's stages, in the model's order.
 
     The first stage is called with a microbatch's arguments. A later one gets what the stage before it returned in
-    place of the first positional argument, and all the others as they are.
+    place of the first argument, and all the others as they are.
     """
 
     def __init__(self, stages: Sequence[Stage], mesh: Mesh, schedule: str = "1f1b") -> None:
@@ -42,10 +43,6 @@ class Pipeline:
         self._stages = dict(zip(held, stages, strict=True))
         self.has_last = len(self._ranks) - 1 in held
         """Whether the model's outputs appear on this rank."""
-
-    def microbatch_count(self, at_least: int) -> int:
-        """The smallest number of microbatches from `at_least` that the schedule can train on."""
-        return at_least
 
     def run(self, microbatches: Sequence[Microbatch], train: bool) -> None:
         """Run each microbatch forward once. With `train`, add the sum of their gradients to `.grad`."""
@@ -59,11 +56,7 @@ class Pipeline:
                     loss.backward()
 
     def _run_timetable(self, microbatches: Sequence[Microbatch], train: bool) -> None:
-        if not all(microbatch.args for microbatch in microbatches):
-            raise UserError(
-                "A pipelined model needs a positional argument, in whose place each stage gets the outputs of the "
-                "one before. Pass the model's main input by position, and not by keyword."
-            )
+        microbatches = [_with_positional_input(each, next(iter(self._stages.values()))) for each in microbatches]
         events = [event.what for event in timetable(self._schedule, self._mesh.size("pp"), len(microbatches), train)]
         last_actions = {event.stage: event for event in events if isinstance(event, Action)}
         step = _Step(self._stages, len(self._ranks), microbatches, train)
@@ -146,6 +139,19 @@ class _Step:
         message = self.messages.pop(transfer)
         message.wait()
         return message
+
+
+def _with_positional_input(microbatch: Microbatch, stage: Stage) -> Microbatch:
+    args, kwargs, finish = microbatch
+    if args:
+        return microbatch
+    first = next(iter(inspect.signature(getattr(stage, "forward", stage)).parameters), None)
+    if first not in kwargs:
+        raise UserError(
+            f"A pipeline stage gets the outputs of the one before as its first argument, {first}, which the microbatch "
+            f"does not give; it has {', '.join(kwargs) or 'nothing'}. Make the model's main input the first."
+        )
+    return Microbatch((kwargs[first],), {name: value for name, value in kwargs.items() if name != first}, finish)
 
 
 def _is_sharded(stage: Stage) -> bool:

@@ -1,11 +1,11 @@
 """The scheduler that spreads the blocks of a `lamella.backward.Runtime` over ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lamella.backward.schedulers import Count, Scheduler, Step
 from lamella.errors import UserError
@@ -19,8 +19,8 @@ from lamella.parallel.stages import balance
 class Pipelined(Scheduler):
     """Cuts the chain into stages of about equally many blocks, and runs each batch through them in `parts`.
 
-    All ranks of `mesh`, whose layout has only pp, pass the same batch and get the same loss. A parameter must not be
-    shared by blocks on different ranks. See `Step.split` for `count`.
+    All ranks of `mesh`, whose layout has only pp, pass the same batch and get the same loss. A rank may give None
+    for the others' blocks. See `Step.split` for `count`.
     """
 
     def __init__(self, mesh: Mesh, parts: int, schedule: str = "1f1b", count: Count | None = None) -> None:
@@ -32,9 +32,22 @@ class Pipelined(Scheduler):
         self.mesh, self.parts, self.schedule, self.count = mesh, parts, schedule, count
         self._stages: list[Sequence[str]] = []
 
-    def holds(self, names: Sequence[str]) -> Sequence[str]:
-        spans = zip(self._ranks, balance([1] * len(names), len(self._ranks)), strict=True)
-        self._stages = [names[span] for rank, span in spans if rank == self.mesh.index("pp")]
+    def holds(self, blocks: Mapping[str, nn.Module | None]) -> Sequence[str]:
+        names = list(blocks)
+        stages = list(zip(self._ranks, balance([1] * len(names), len(self._ranks)), strict=True))
+        rank_of = {name: rank for rank, span in stages for name in names[span]}
+        first_user: dict[Tensor, str] = {}
+        for name, block in blocks.items():
+            for parameter in block.parameters() if isinstance(block, nn.Module) else ():
+                if (
+                    parameter.requires_grad
+                    and rank_of[other := first_user.setdefault(parameter, name)] != rank_of[name]
+                ):
+                    raise UserError(
+                        f"Blocks {other} and {name} share a parameter, but would run on different ranks. Use "
+                        "ParallelModel, which sums such gradients, or a V schedule, whose first rank has both ends."
+                    )
+        self._stages = [names[span] for rank, span in stages if rank == self.mesh.index("pp")]
         return [name for stage in self._stages for name in stage]
 
     def sum(self, value: Tensor) -> Tensor:

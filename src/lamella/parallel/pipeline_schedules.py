@@ -52,10 +52,6 @@ class Schedule:
         ranks = list(range(pp))
         return ranks if pp == 1 else ranks + ranks[::-1] if self.v_shaped else ranks * self.stages_per_rank
 
-    def microbatch_count(self, pp: int, at_least: int) -> int:
-        """The smallest number of microbatches from `at_least` that the schedule can train on."""
-        return at_least
-
 
 SCHEDULES = {
     "gpipe": Schedule(forward_first=True),
@@ -114,7 +110,7 @@ def timetable(schedule: Schedule, pp: int, microbatches: int, train: bool) -> tu
 def _actions(schedule: Schedule, pp: int, count: int, train: bool) -> list[list[Action]]:
     """What each rank computes, in order."""
     if not train:
-        return [_forward_only(schedule.stage_ranks(pp), rank, count) for rank in range(pp)]
+        return [_forward_only(schedule, pp, rank, count) for rank in range(pp)]
     if schedule.torch_class is not None and pp > 1:
         return _from_torch(schedule, pp, count)
     return [_alternating(rank, count, count if schedule.forward_first else pp - rank) for rank in range(pp)]
@@ -131,11 +127,12 @@ def _alternating(stage: int, count: int, in_flight: int) -> list[Action]:
     return actions
 
 
-def _forward_only(ranks: list[int], rank: int, count: int) -> list[Action]:
-    """Rounds of one microbatch for each rank follow each other through the stages."""
-    pp = max(ranks) + 1
+def _forward_only(schedule: Schedule, pp: int, rank: int, count: int) -> list[Action]:
+    """Microbatches enter at times at which they never meet on a rank: in a V at every other, else in rounds of pp."""
+    ranks = schedule.stage_ranks(pp)
+    entries = [2 * index if schedule.v_shaped else index // pp * len(ranks) + index % pp for index in range(count)]
     actions = [Action(FORWARD, stage, index) for stage, at in enumerate(ranks) if at == rank for index in range(count)]
-    return sorted(actions, key=lambda a: a.microbatch // pp * len(ranks) + a.microbatch % pp + a.stage)
+    return sorted(actions, key=lambda action: entries[action.microbatch] + action.stage)
 
 
 def _from_torch(schedule: Schedule, pp: int, count: int) -> list[list[Action]]:

@@ -28,7 +28,7 @@ _TRANSPORT_ERROR = re.compile(r"gloo/transport|Connection (closed|reset) by peer
 _WAITING_CODE = re.compile(r"(torch[/\\](distributed|cuda|autograd)|lamella[/\\](parallel|spmd))[/\\]")
 
 
-class RankFailure(RuntimeError):
+class RankFailure(ChildProcessError):
     """This rank cannot go on because another one failed, died or hangs."""
 
 
