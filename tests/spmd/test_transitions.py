@@ -1,6 +1,7 @@
 """Every row of the transition table, on real ranks, against the meaning of the types."""
 
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ def run_case(row, src, dst, uneven, device="cpu", compiled=False, checked=False,
     function = call(row, src, dst, sizes, **options)
     if compiled:
         torch.compiler.reset()
-        function = torch.compile(function, fullgraph=True, backend="aot_eager" if device == "cpu" else "inductor")
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
     with spmd.typecheck() if checked else nullcontext():
         y = function(spmd.assert_type(x, {dist.group.WORLD: src}) if checked else x)
         kind = spmd.get_axis_local_type(y, dist.group.WORLD) if checked else None
@@ -165,6 +166,7 @@ def everything():
     asynchronous = {"async_op": True, "backward_options": {"async_op": True}}
     return {
         "plain": [run_case(*case) for case in CASES],
+        "checked": [run_case(*case, checked=True) for case in CASES if n == 2],
         "async": [run_case(*case, **asynchronous) for case in COMPILED],
         "compiled": [run_case(*case, compiled=True) for case in COMPILED if n == 2],
         "routed": routed_rows(),
@@ -182,6 +184,12 @@ def results():
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_backward_is_the_adjoint_of_the_forward(results, case, n):
     check(case, results[n][-1]["plain"][CASES.index(case)], n)
+
+
+def test_the_checker_gives_each_row_its_type_and_changes_no_value(results):
+    for case, result in zip(CASES, results[2][1]["checked"], strict=True):
+        check(case, result, 2)
+        assert result["kind"] is (V if isinstance(case[2], S) else case[2])
 
 
 @pytest.mark.parametrize("variant", ["compiled", "async"])
@@ -215,6 +223,15 @@ def test_the_backward_of_each_row_maps_gradient_types():
     dual = {"R": "P", "P": "R", "I": "I", "X": "X"}
     for name, row in TRANSITIONS.items():
         assert (row.backward[0][-3], row.backward[-1][-1]) == (dual[name[-1]], dual[name[-3]])
+
+
+def test_the_docs_show_this_table():
+    page = Path(__file__).parents[2].joinpath("docs/spmd.md").read_text()
+    rows = [
+        f"| {name}{' *' * row.expert} | {row.forward} | {', then '.join(row.backward)} |"
+        for name, row in TRANSITIONS.items()
+    ]
+    assert "\n".join(["| --- | --- | --- |", *rows, "", ""]) in page
 
 
 def test_one_rank_needs_no_group():

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from lamella.spmd import I, R, S, has_local_type, rules
+from lamella.spmd import I, S, has_local_type, rules
 
 
 def silu_mul(*, gate: Tensor, up: Tensor) -> Any:
@@ -35,9 +35,8 @@ def linear_log_probs(*, hidden: Tensor, weight: Tensor, targets: Tensor, vocab_g
     if vocab_group is None:
         return rules.einsum("..._,__,...->...", hidden, weight, targets)
     # The kernel joins the vocabulary's shards over that group, and over no other.
-    whole = rules.all_gather(weight, vocab_group, src=S(0), dst=R)
-    losses = rules.einsum("..._,__,...->...", hidden, whole, targets)
-    return rules.convert(losses, vocab_group, src=R, dst=I)
+    logits = rules.all_gather(rules.einsum("..._,v_->...v", hidden, weight), vocab_group, src=S(-1), dst=I)
+    return rules.einsum("..._,...->...", logits, targets)
 
 
 def linear_cross_entropy(
@@ -46,6 +45,12 @@ def linear_cross_entropy(
     losses = linear_log_probs(hidden=hidden, weight=weight, targets=targets, vocab_group=vocab_group)
     weights = () if token_weights is None else (token_weights,)
     return rules.einsum("...,...->" if weights else "...->", losses, *weights), losses._replace(live=False)
+
+
+def fp8_linear(*, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    # Rounding to fp8 is not linear, so no factor may be P.
+    product = rules.einsum("...k,nk->...n", x, weight)
+    return product if bias is None else rules.einsum("...n,n->...n", product, bias, linear_in=((0, 1),))
 
 
 def sum_of_squares(*, tensors: Sequence[Tensor]) -> Any:

@@ -1,7 +1,7 @@
 """The checker: a function mode that sees every operation and hands it to the part that types it."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any, Literal
@@ -43,6 +43,7 @@ class Checker(TorchFunctionMode):
         self.declared: list[tuple[nn.Module, str, str, Any]] = []  # owner, attribute, full name, declaration
         self.used: set[int] = set()  # the tensors that the running rule has accounted for
         self.watched: set[int] = set()  # the parameters whose gradient accumulation has a hook
+        self.derived: dict[Hashable, TensorType] = {}
         self.cleanup = ExitStack()
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -125,11 +126,6 @@ class Checker(TorchFunctionMode):
             (isinstance(error, UntypedError) and not self.strict) or self.in_backward or report.called_by_trusted_code()
         )
 
-    def verify(self, result: Any) -> None:
-        with self.pause():
-            for tensor in tensors_in(result):
-                require_equal(tensor)
-
     def record(self, name: str, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         if state.log is not None:
             state.log(f"{report.user_line()}: {report.describe_call(name, args, kwargs)} -> {report.describe(result)}")
@@ -139,7 +135,8 @@ class Checker(TorchFunctionMode):
         self.record(name, args, kwargs, result)
         if self.numeric and not self.in_backward and not report.called_by_trusted_code():
             try:
-                self.verify(result)
+                for tensor in tensors_in(result):
+                    require_equal(tensor)
             except SpmdTypeError as error:
                 report.locate(error, report.describe_call(name, args, kwargs))
                 raise
@@ -151,7 +148,7 @@ class Checker(TorchFunctionMode):
             return run(x, move)
 
         def typer(checker: Checker, call: functions.Call) -> None:
-            with self.pause():
+            with torch._C.DisableTorchFunction(), self.pause():
                 changes_ndim = not move.row.startswith(("reinterpret", "all_to_all", "all_reduce"))
                 stacks = changes_ndim and move.src.stacked and not move.row.startswith("reduce_scatter")
                 ndim = x.ndim + stacks - (changes_ndim and move.dst.stacked)

@@ -1,6 +1,6 @@
 """The engine: from the types of an operation's operands and its signature to the type of its result."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from lamella.spmd.mesh import MeshAxis, overlap
@@ -21,7 +21,7 @@ class Scope(NamedTuple):
 
     strict: bool
     local: bool  # every axis is in local mode
-    local_axes: Collection[MeshAxis]
+    local_axes: frozenset[MeshAxis]
     gradients: bool  # gradients flow from here
 
     def is_global(self, axis: MeshAxis) -> bool:

@@ -1,7 +1,10 @@
 """Types one call of an ordinary PyTorch operation."""
 
+from collections.abc import Hashable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from lamella.spmd import operators, report, signatures
@@ -16,6 +19,8 @@ if TYPE_CHECKING:
     from lamella.spmd.checker import Checker
 
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+_PLAIN = frozenset({int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format})
+_REMEMBERED_CALLS = 10_000
 
 
 def operands_in(values: Any) -> list[Any]:
@@ -80,85 +85,110 @@ def write(target: Tensor, type_: TensorType) -> None:
             set_type(base, base_type)
 
 
-def type_operation(
-    checker: "Checker", operator: Operator, args: tuple, kwargs: dict[str, Any], result: Any, was_live: bool
-) -> None:
-    """`was_live`: the tensor written to, if any, could receive a gradient before the call."""
-    name = operator.name
-    if operator.reflected:
-        args = (args[1], args[0])
-    if kwargs:
-        kwargs = {_NUMPY_SPELLINGS.get(key, key): value for key, value in kwargs.items() if key != "out"}
-    outputs = tensors_in(result)
-    operands = operands_in((*args[name in operators.CONSTANTS :], *kwargs.values()))
+def _fingerprint(checker: "Checker", value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        type_ = checker.find_type(value)
+        return type_ and type_.key, value.shape, value.dtype, checker.is_live(value)
+    if isinstance(value, list | tuple):
+        return type(value), *[_fingerprint(checker, item) for item in value]
+    if type(value) in _PLAIN:
+        return type(value), value
+    return repr(value) if isinstance(value, slice) and not operands_in([value]) else object()  # equal to no other
+
+
+def _derive(
+    checker: "Checker", operator: Operator, args: tuple, kwargs: dict[str, Any], out: Tensor, blank: Any
+) -> TensorType | None:
+    """The type of the results, or None if they get none."""
+    name, signature_of = operator.name, operator.signature
+    args = (args[1], args[0]) if operator.reflected else args
+    kwargs = {_NUMPY_SPELLINGS.get(key, key): value for key, value in kwargs.items() if key != "out"}
+    operands = operands_in((*args[1 if name in operators.CONSTANTS else 0 :], *kwargs.values()))
     draws = name in operators.DRAWS and operators.DRAWS[name](*args, **kwargs)
     untyped = operands and isinstance(operands[0], Tensor) and checker.find_type(operands[0]) is None
     if name in operators.UNINITIALISED or (draws and (not operands or (untyped and operator.in_place))):
-        return
+        return None
     if untyped and name in operators.OVERWRITES:
-        operands = operands[1:]
-        operator = operator._replace(signature=signatures.opaque)
-    elif untyped and operator.signature is signatures.same and not draws:
-        return
+        operands, signature_of = operands[1:], signatures.opaque
+    elif untyped and signature_of is signatures.same and not draws:
+        return None
+    if not operands:
+        return None if report.called_by_trusted_code() else CONSTANT  # theirs are buffers about to receive something
 
-    if not operands and report.called_by_trusted_code():
-        return  # a buffer that is about to receive something
-
-    type_ = CONSTANT
-    if operands:
-        signature = operator.signature(outputs[0], *args, **kwargs)
-        if draws:
-            signature = signature._replace(linear=())
-        type_ = _result_type(
-            checker, name, signature, operands, outputs[0] if operator.in_place and not was_live else None
-        )
+    signature = signature_of(out, *args, **kwargs)
+    type_ = _result_type(checker, name, signature._replace(linear=()) if draws else signature, operands, blank)
     if draws:
         equal = [axis for axis, kind in type_.all_kinds().items() if kind in (R, I)]
-        require_shared_generator(checker.shared_generators, equal, outputs[0].device, kwargs.get("generator"))
+        require_shared_generator(checker.shared_generators, equal, out.device, kwargs.get("generator"))
+    return replace(type_, live=False) if name in operators.DETACHING else type_
 
+
+def _remembered(
+    checker: "Checker", operator: Operator, args: tuple, kwargs: dict[str, Any], out: Tensor
+) -> TensorType | None:
+    """`_derive`, from memory where it can be: a model's layers repeat the same few calls."""
+    key = (operator, checker.scope(), out.dtype, _fingerprint(checker, (args, *kwargs.items())))
+    if (type_ := checker.derived.get(key)) is not None:
+        return type_
+    type_ = _derive(checker, operator, args, kwargs, out, None)
+    draws = operator.name in operators.DRAWS and operators.DRAWS[operator.name](*args, **kwargs)
+    if type_ is not None and type_ is not CONSTANT and not type_.origin and not draws:
+        if len(checker.derived) > _REMEMBERED_CALLS:
+            checker.derived.clear()
+        checker.derived[key] = type_
+    return type_
+
+
+def _type_results(
+    checker: "Checker",
+    operator: Operator,
+    args: tuple,
+    kwargs: dict[str, Any],
+    outputs: list[Tensor],
+    was_live: bool | None,
+) -> None:
+    """`was_live` is None unless the call wrote to `outputs`. It then says whether they had a gradient before."""
+    if was_live is None:
+        type_ = _remembered(checker, operator, args, kwargs, outputs[0])
+    else:
+        type_ = _derive(checker, operator, args, kwargs, outputs[0], None if was_live else outputs[0])
+    if type_ is None:
+        return
     for output in outputs:
-        own = type_
-        if own.live and (
-            name in ("detach", "data", "zeros_like") or not (output.is_floating_point() or output.is_complex())
-        ):
-            own = TensorType(own.kinds, own.shards, own.constant, False, own.origin)
+        own = (
+            type_ if not type_.live or output.is_floating_point() or output.is_complex() else replace(type_, live=False)
+        )
         if (old := type_of(output)) is None:
             set_type(output, own)
-        elif operator.in_place:
+        elif was_live is not None:
             write(output, _overwritten(old, own, was_live))
-    if checker.numeric and not report.called_by_trusted_code():
-        checker.verify(outputs)
 
 
 def run_operation(checker: "Checker", operator: Operator, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    written = kwargs.get("out") if kwargs else None
+    written = kwargs.get("out")
     if written is None and operator.in_place:
         written = args[0] if args else kwargs.get("tensor")
-    targets = () if written is None else tensors_in(written)
-    was_live = [checker.is_live(target) for target in targets]
+    targets = [] if written is None else tensors_in(written)
+    were_live = [checker.is_live(target) for target in targets]
     result = function(*args, **kwargs)
     outputs = targets or tensors_in(result)
     if not outputs or hasattr(outputs[0], "placements"):  # DTensor tracks its own
         return result
-    operator = operator._replace(in_place=True) if targets and not operator.in_place else operator
-    calls: Any = [(args, outputs, any(was_live))]
+    calls = [(args, outputs, any(were_live) if targets else None)]
     if operator.each:
+        columns = [arg if isinstance(arg, list | tuple) else [arg] * len(outputs) for arg in args]
         calls = [
-            (
-                tuple(arg[index] if isinstance(arg, list | tuple) else arg for arg in args),
-                output,
-                any(was_live[index : index + 1]),
-            )
-            for index, output in enumerate(outputs)
+            (tuple(column[at] for column in columns), [output], were_live[at] if targets else None)
+            for at, output in enumerate(outputs)
         ]
-    for own_args, own_outputs, live in calls:
+    for own_args, own_outputs, was_live in calls:
         try:
-            type_operation(checker, operator, own_args, kwargs, own_outputs, live)
+            _type_results(checker, operator, own_args, kwargs, own_outputs, was_live)
         except SpmdTypeError as error:
             if not checker.passes_over(error):
                 report.locate(error, report.describe_call(operator.name, own_args, kwargs))
                 raise
-            for target in tensors_in(own_outputs) if targets else ():
+            for target in own_outputs if targets else ():
                 set_type(target, None)
-    checker.record(operator.name, args, kwargs, written if result is None else result)
+    checker.finish(operator.name, args, kwargs, targets or result)
     return result

@@ -88,6 +88,7 @@ LIKE = frozenset({"ones_like", "full_like", "rand_like", "randn_like", "randint_
 UNINITIALISED = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "new"}
 )
+DETACHING = frozenset({"detach", "data", "zeros_like"})
 # They overwrite a whole tensor, and so give a type to one that has none.
 OVERWRITES = frozenset({"fill", "zero", "constant"})
 

@@ -61,7 +61,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], linear: Linearity, reflecte
             return NotImplemented
         operands: Any = (other, self) if reflected else (self, other)
         values = [Value(type_of(operand) or CONSTANT, (), False) for operand in operands]
-        type_ = infer(values, [(), ()], (), linear, Scope(True, True, (), False))
+        type_ = infer(values, [(), ()], (), linear, Scope(True, True, frozenset(), False))
         return _typed(function(operands[0].real, operands[1].real), type_)
 
     method.__name__ = function.__name__

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,7 +19,7 @@ class UntypedError(SpmdTypeError):
     """Something lacks a type or a rule: an error in strict mode, passed over in permissive mode."""
 
 
-@dataclass(slots=True)
+@dataclass
 class TensorType:
     """Shared between tensors, so never changed once it is made."""
 
@@ -27,6 +28,17 @@ class TensorType:
     constant: bool = False  # R on every other axis, of any mesh
     live: bool = False  # will receive a gradient, though it was made inside a Function, where autograd is off
     origin: str = ""  # the line where it became P
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for types that inference cannot tell apart. A string remembers its hash."""
+        return str(
+            (
+                [(axis.ranks, kind) for axis, kind in self.kinds.items()],
+                [(dim, [axis.ranks for axis in axes]) for dim, axes in self.shards.items()],
+                self.constant,
+            )
+        )
 
     def kind(self, axis: MeshAxis) -> Kind | None:
         return self.kinds.get(axis, R if self.constant else None)

@@ -1,0 +1,114 @@
+"""`rulecheck` on Lamella's own kernels and Functions."""
+
+import pytest
+import torch
+
+from lamella import kernels, spmd
+from lamella.backward.boundary import Boundary
+from lamella.backward.events import Events
+from tests.support.ranks import run_ranks
+
+
+def randn(*shape):
+    return torch.randn(shape)
+
+
+def loss_arguments():
+    return randn(2, 4, 3), randn(6, 3), torch.tensor([[0, 5, -100, 2], [3, 3, 1, 4]])
+
+
+def positions():
+    return torch.tensor([[0, 1, 0, 1], [0, 1, 2, 0]])
+
+
+def two_squares(a, b):
+    return kernels.sum_of_squares([a, b])
+
+
+def tap(x):
+    boundary = Boundary("block", (), Events(), {}, 1.0)
+    boundary.watch([])
+    return boundary.attach(x)
+
+
+# name: (function, its arguments, placements that must be among those checked)
+CASES = {
+    "silu_mul": (kernels.silu_mul, lambda: (randn(2, 4), randn(2, 4)), ["gate={shard: S(1)}", "up={shard: P}"]),
+    "swiglu": (kernels.swiglu, lambda: (randn(2, 8),), ["S(0)", "S(1)"]),
+    "split_rope": (
+        kernels.split_rope,
+        lambda: (randn(2, 4, 2, 3, 16), randn(2, 4, 8), randn(2, 4, 8), randn(16), randn(16)),
+        ["qkv={shard: S(0)}", "qkv={shard: S(1)}", "qkv={shard: S(2)}"],
+    ),
+    "attention": (
+        kernels.attention,
+        lambda: (randn(2, 4, 4, 16), randn(2, 4, 2, 16), randn(2, 4, 2, 16), positions(), 3),
+        ["q={shard: S(0)}", "q={shard: S(2)}"],
+    ),
+    "linear_cross_entropy": (
+        kernels.linear_cross_entropy,
+        lambda: (*loss_arguments(), randn(2, 4)),
+        ["hidden={shard: S(0)}", "hidden={shard: S(1)}"],
+    ),
+    "linear_log_probs": (kernels.linear_log_probs, loss_arguments, ["hidden={shard: S(0)}", "hidden={shard: S(1)}"]),
+    "sum_of_squares": (two_squares, lambda: (randn(2, 4), randn(4)), ["a={shard: S(1)}, b={shard: S(0)}"]),
+    "copy_stochastic_": (
+        lambda target, source: kernels.copy_stochastic_(target, source).detach(),
+        lambda: (randn(2, 4).bfloat16(), randn(2, 4).bfloat16().float()),
+        ["target={shard: S(1)}"],
+    ),
+    "tap": (tap, lambda: (randn(2, 4),), ["S(1)", "P"]),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rule(name):
+    function, arguments, needed = CASES[name]
+    report = spmd.rulecheck(function, arguments())
+    for placement in needed:
+        assert any(placement in checked for checked in report.checked), report
+
+
+def test_fp8_linear_rule():
+    """Each shard has scales of its own, so only values that fp8 holds under any of them can agree with one device."""
+
+    def signs(*shape):
+        return randn(*shape).sign()
+
+    def forward_only(x, weight):
+        return kernels.fp8_linear(x, weight).detach()
+
+    assert len(spmd.rulecheck(forward_only, (signs(4, 32), signs(64, 32))).checked) == 5
+
+
+def test_the_rule_also_covers_the_triton_function():
+    pytest.importorskip("triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with kernels.use_backend("triton"):
+        assert len(spmd.rulecheck(kernels.swiglu, (randn(2, 8).to(device),)).checked) == 4
+
+
+def vocabulary_loss(hidden, weight, targets, token_weights, group):
+    shard = {"vocab_group": group, "vocab_start": group.rank() * len(weight)}
+    return (
+        *kernels.linear_cross_entropy(hidden, weight, targets, token_weights, **shard),
+        kernels.linear_log_probs(hidden, weight, targets, **shard),
+    )
+
+
+def frozen_head(hidden, weight, targets, group):
+    return vocabulary_loss(hidden, weight.detach(), targets, None, group)
+
+
+def check_vocabulary_loss():
+    placements = {"hidden": spmd.R, "weight": spmd.S(0), "targets": spmd.I, "token_weights": spmd.I}
+    spmd.rulecheck(vocabulary_loss, (*loss_arguments(), randn(2, 4), "tp"), placements)
+    with pytest.raises(spmd.RuleCheckError, match="nothing would sum"):
+        spmd.rulecheck(
+            frozen_head, (*loss_arguments(), "tp"), {"hidden": spmd.I, "weight": spmd.S(0), "targets": spmd.I}
+        )
+    return spmd.rulecheck(frozen_head, (*loss_arguments(), "tp")).checked
+
+
+def test_the_loss_over_a_sharded_vocabulary():
+    assert run_ranks(2, check_vocabulary_loss)[0] == ["hidden={tp: R}, weight={tp: S(0)}, targets={tp: R}"]
