@@ -10,7 +10,9 @@ import argparse
 import gc
 import json
 import multiprocessing
+import os
 import statistics
+import sys
 import tempfile
 import time
 import traceback
@@ -31,6 +33,7 @@ from lamella.loop.readout import Readout
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PEERS = ("transformers", "liger", "liger-compiled", "torchtitan")
+_PRELOADED = ["torch._inductor.compile_fx", "transformers.modeling_utils", "transformers.models.auto.tokenization_auto"]
 
 
 def run_ours(case, folder, profile):
@@ -46,7 +49,7 @@ def run_ours(case, folder, profile):
         next(steps)
         Readout(torch.empty(0, device=DEVICE)).wait()
         more = {"first_step_s": time.perf_counter() - started, "plan": trainer.engine.memory.summary()}
-        more["planned_gib"] = getattr(trainer.engine.memory, "peak_bytes", 0) / 2**30
+        more["planned_gib"] = trainer.engine.memory.peak_bytes / 2**30
         with torch.compiler.set_stance("fail_on_recompile"):
             list(islice(steps, case.warm_steps + case.timed_steps - 1))
         if profile:
@@ -105,7 +108,11 @@ def measure(who, case, profile=False):
 def contender(who, case, profile, rehearsals, pipe):
     if rehearsals is not None:
         with rehearsals:
-            measure(who, case.shrunk())
+            started = time.perf_counter()
+            outcome = measure(who, case.shrunk()).get("error", "")
+            print(
+                f"{who} has rehearsed in {time.perf_counter() - started:.0f} s. {outcome}", file=sys.stderr, flush=True
+            )
             if DEVICE.type == "cuda":
                 gc.unfreeze()
                 gc.collect()
@@ -124,7 +131,12 @@ def receive(pipe, seconds):
 
 
 def run_all(entries, arguments):
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    # The server imports these once for all contenders. It must not touch CUDA, which does not survive a fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    if not arguments.cold:
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    context.set_forkserver_preload([] if arguments.cold else _PRELOADED)
     rehearsals = None if arguments.cold else context.Semaphore(arguments.side_by_side)
     workers = []
     for _, who, case in entries:
@@ -174,7 +186,7 @@ def main():
     parser.add_argument("--json", type=Path, help="a file of results to add these to")
     parser.add_argument("--profile", action="store_true", help="also list the kernels of one of our steps")
     parser.add_argument("--cold", action="store_true", help="do not rehearse, so that the first step's time counts")
-    parser.add_argument("--side-by-side", type=int, default=4, help="contenders that rehearse at once")
+    parser.add_argument("--side-by-side", type=int, default=6, help="contenders that rehearse at once")
     parser.add_argument("--timeout", type=float, default=400, help="seconds for each contender")
     arguments = parser.parse_args()
 

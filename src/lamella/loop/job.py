@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -140,7 +140,7 @@ class Job(Generic[Config]):
         """Join the other ranks for the length of the job."""
         # Before any collective, so that no rank times out while another one tokenizes.
         self.datasets  # noqa: B018
-        with closing(Mesh.start(self.config.layout, self.config.device, self.config.timeout)) as mesh:
+        with Mesh.start(self.config.layout, self.config.device, self.config.timeout) as mesh:
             if mesh.is_main and not self.config.quiet:
                 self.show_data()
             try:

@@ -1,0 +1,146 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+import yaml
+
+from lamella.cli import main
+from tests.support.tiny import chat_rows, read_jsonl, tiny_model, write_jsonl
+
+
+@pytest.fixture
+def lamella(tmp_path, monkeypatch, capsys):
+    """Runs a command line in a folder with `model` and `chats.jsonl`; gives its exit code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    tiny_model("model")
+    write_jsonl("chats.jsonl", chat_rows(20))
+
+    def run(line, *more):
+        capsys.readouterr()
+        try:
+            main([*line.split(), *more])
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run
+
+
+TRAIN = "train --model model --data chats.jsonl --out run"
+
+
+def test_train_eval_export_and_report(lamella, tmp_path, monkeypatch):
+    code, out, err = lamella(f"{TRAIN} --steps 3 --lr 1e-2 --eval-data chats.jsonl")
+    assert (code, out.splitlines()[0]) == (0, "step: 3")
+    assert "20 kept" in err
+    records = read_jsonl("run/metrics.jsonl")
+    assert all({"loss", "grad_norm", "lr", "tokens_per_s"} <= record.keys() for record in records)
+
+    results = json.loads(lamella("eval --model run/model --data chats.jsonl --json")[1])
+    assert results["loss"] == pytest.approx(records[-1]["eval_loss"], rel=1e-5)
+    rows = [json.loads(line) for line in lamella("data --model model --data chats.jsonl --json")[1].splitlines()]
+    assert (results["rows"], results["targets"]) == (20, sum(label != -100 for row in rows for label in row["labels"]))
+
+    monkeypatch.chdir("run")
+    assert lamella("export . --out ../again")[0] == 0
+    trained, again = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("run/model", "again")
+    )
+    torch.testing.assert_close(again.state_dict(), trained.state_dict(), rtol=0, atol=0)
+    assert lamella("report .")[1] == "report.html\n"
+
+
+def test_a_flag_wins_over_the_file_and_the_resolved_config_resumes(lamella, tmp_path):
+    (tmp_path / "run.yaml").write_text("model: model\ndata: chats.jsonl\nout: run\nsteps: 2\nlr: 1e-3\nbatch-size: 2\n")
+    assert lamella("train run.yaml --lr 1e-5 --schedule constant", "--passes", "[{name: decay, factor: 0.5}]")[0] == 0
+    resolved = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
+    assert (resolved["lr"], resolved["batch_size"], resolved["passes"][0]["name"]) == (1e-5, 2, "decay")
+    assert "Resuming after step 2" in lamella("train run/config.yaml --steps 3")[2]
+    assert [record["lr"] for record in read_jsonl("run/metrics.jsonl")] == [1e-5] * 3
+
+
+def test_a_file_can_name_the_users_own_objects(lamella, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import torch, lamella\n"
+        "def net(): return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))\n"
+        "def rows(): return [(x, x.flip(0)) for x in torch.eye(2)]\n"
+        "def loss(outputs, batch): return lamella.Loss((outputs - batch[1]).square().sum(), len(outputs))\n"
+        "def cut(adjoint): return adjoint.tensor * 0\n"
+    )
+    options = {"model": "mine.py:net", "data": "mine.py:rows", "task": "mine.py:loss", "out": "run", "steps": 1}
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(options | {"passes": [{"name": "mine.py:cut", "at": "0"}]}))
+    assert lamella("train run.yaml")[0] == 0
+    norms = read_jsonl("run/metrics.jsonl")[0]["block_grad_norms"]
+    assert norms["0"] == 0 < norms["1"]
+
+
+def test_plan_needs_only_a_config(lamella, tmp_path):
+    for path in (tmp_path / "model").iterdir():
+        if path.name != "config.json":
+            path.unlink()
+    line = "plan --model model --seq-len 128 --batch-size 4 --memory"
+    assert json.loads(lamella(f"{line} 1GiB --json")[1])["fits"] is True
+    assert json.loads(lamella(f"{line} 1KiB --json")[1])["fits"] is False
+    assert "activations" in lamella(f"{line} 1GiB --devices 2")[1]
+
+
+MISTAKES = {
+    "train --model model --data absent.jsonl --out run": ["absent.jsonl"],
+    "train --model ./absent --data chats.jsonl --out run": ["./absent", "does not exist"],
+    "train --model model --data broken.jsonl --out run": ["broken.jsonl", "line 2", "--skip-bad-rows"],
+    "train --data chats.jsonl": ["--model is required", "--out is required"],
+    f"{TRAIN} --learning-rate 1": ["--learning-rate"],
+    f"{TRAIN} --batchsize 1": ["--batch-size"],
+    f"{TRAIN} --steps none": ["--steps", "'none'"],
+    f"{TRAIN} --steps 1 --epochs 1": ["--steps or --epochs"],
+    f"{TRAIN} --lr nan": ["--lr"],
+    f"{TRAIN} --memory lots": ["--memory", "40GiB"],
+    f"{TRAIN} --optimizer adamm": ["adamm", "adamw"],
+    f"{TRAIN} --schedule cosin": ["cosin", "cosine"],
+    f"{TRAIN} --task stf": ["stf", "sft"],
+    f"{TRAIN} --task absent.py:loss": ["absent.py"],
+    f"{TRAIN} --trackers wnb": ["wnb", "wandb"],
+    f"{TRAIN} --parallel tp=3": ["tp=3", "nearest"],
+    f"{TRAIN} --pipeline-schedule fast": ["fast", "1f1b"],
+    f"{TRAIN} --samples 1": ["--eval-data"],
+    "train misspelt.yaml": ["'stepz'", "'steps'"],
+    "train unsafe.yaml": ["unsafe.yaml", "plain YAML"],
+    "train absent.yaml": ["absent.yaml"],
+    "export model --out again": ["not a run"],
+    "tarin": ["train"],
+}
+
+
+def test_a_mistake_gets_exit_code_2_and_its_cause(lamella, tmp_path):
+    (tmp_path / "broken.jsonl").write_text('{"text": "fine"}\n{"text": \n')
+    (tmp_path / "misspelt.yaml").write_text("stepz: 3\n")
+    (tmp_path / "unsafe.yaml").write_text("steps: !!python/object/apply:len [[1]]\n")
+    for line, named in MISTAKES.items():
+        code, out, err = lamella(line)
+        assert (code, out) == (2, ""), line
+        assert all(part in err for part in named), (line, err)
+        assert not (tmp_path / "run/metrics.jsonl").exists(), line
+
+
+@pytest.mark.hub
+def test_an_unknown_model_is_explained(lamella):
+    code, _, err = lamella("train --model HuggingFaceTB/no-such-model --data chats.jsonl --out run")
+    assert code == 2
+    assert "HuggingFaceTB/no-such-model" in err
+
+
+def test_help_and_the_lower_layers_load_no_more_than_they_need():
+    script = (
+        "import contextlib, sys\nfrom lamella.cli import main\n"
+        "with contextlib.suppress(SystemExit): main(['train', '--help'])\n"
+        "assert 'torch' not in sys.modules\n"
+        "from lamella.backward import *\nfrom lamella.optim import *\n"
+        "from lamella.kernels import *\nfrom lamella.spmd import *\n"
+        "assert not {'transformers', 'lamella.loop.trainer'} & sys.modules.keys()\n"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "--micro-batch-size" in result.stdout

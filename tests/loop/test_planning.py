@@ -1,0 +1,123 @@
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import lamella
+from lamella.backward.footprint import trace_footprint
+from lamella.backward.tiling import tile
+from lamella.loop import planning
+from lamella.models import Decoder, DecoderConfig, GatedMLP
+from tests.support.tiny import chat_rows, read_jsonl, tiny_config, tiny_model
+
+GIB = 2**30
+SHAPES = {"8b": (4096, 14_336, 32, 32), "14b": (5120, 17_408, 40, 40), "70b": (8192, 28_672, 80, 64)}
+
+
+def shape(folder, name):
+    hidden, intermediate, layers, heads = SHAPES[name]
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "num_hidden_layers": layers}
+    transformers.LlamaConfig(
+        vocab_size=128_256, num_attention_heads=heads, num_key_value_heads=8, **sizes
+    ).save_pretrained(folder)
+    return folder
+
+
+def test_less_memory_gives_leaner_and_slower_plans(tmp_path):
+    model = shape(tmp_path, "8b")
+    plans = [lamella.loop.plan(model, seq_len=8192, batch_size=1, memory=f"{size}GiB") for size in (140, 80, 65, 40)]
+    assert all(plan["fits"] and plan["peak_bytes"] < plan["budget_bytes"] for plan in plans)
+    assert [plan["breakdown"]["parameters"] for plan in plans] == [2 * 8_030_261_248] * 4
+    assert set(plans[0]["policies"]) == {"keep"}
+    assert set(plans[1]["policies"]) == {"keep", "selective"}
+    assert "recompute" in plans[2]["policies"]
+    assert [plan["offload_optimizer"] for plan in plans] == [False, False, False, True]
+    speeds = [plan["tokens_per_s"] for plan in plans]
+    assert speeds == sorted(speeds, reverse=True)
+
+
+@pytest.mark.parametrize(("name", "seq_len"), [("8b", 131_072), ("14b", 4096)])
+def test_jobs_beyond_the_card_fit_with_the_host(tmp_path, name, seq_len):
+    plan = lamella.loop.plan(shape(tmp_path, name), seq_len=seq_len, batch_size=1, memory="79GiB")
+    assert plan["fits"]
+    assert 0 < plan["host_bytes"] < 100 * GIB
+
+
+def test_a_misfit_names_a_layout_that_fits(tmp_path):
+    options = {"seq_len": 4096, "batch_size": 64, "memory": "80GiB"}
+    plan = lamella.loop.plan(shape(tmp_path, "70b"), **options)
+    assert not plan["fits"]
+    layout = plan["advice"].split("--parallel ")[1].split(", ")[0].rstrip(".")
+    assert lamella.loop.plan(tmp_path, parallel=layout, **options)["fits"]
+
+
+def test_layouts_are_ranked(tmp_path):
+    plan = lamella.loop.plan(shape(tmp_path, "70b"), seq_len=4096, batch_size=32, memory="80GiB", devices=32)
+    assert plan["parallel"] == plan["layouts"][0]["parallel"]
+    assert all(lamella.parallel.Layout.parse(each["parallel"]).world_size == 32 for each in plan["layouts"])
+    speeds = [each["tokens_per_s"] for each in plan["layouts"]]
+    assert len(speeds) > 1
+    assert speeds == sorted(speeds, reverse=True)
+
+
+def test_a_run_fits_itself_without_changing_its_result(tmp_path, monkeypatch):
+    model = tiny_model(tmp_path / "model", intermediate_size=256)
+    monkeypatch.setattr(planning, "_TILE_TOKENS", 48)
+
+    def run(name, **options):
+        trainer = lamella.Trainer(
+            model, chat_rows(100), out=tmp_path / name, steps=3, quiet=True, device="cpu", **options
+        )
+        trainer.fit()
+        return trainer.engine.memory, [
+            r[key] for r in read_jsonl(tmp_path / name / "metrics.jsonl") for key in ("loss", "grad_norm")
+        ]
+
+    roomy, expected = run("roomy")
+    assert (roomy.microbatches, roomy.tile_tokens) == (1, None)
+    with pytest.raises(lamella.UserError, match=r"does not fit.*would with ([\d.]+ MiB)") as refusal:
+        run("none", memory="100KiB")
+    enough = float(str(refusal.value).split("would with ")[1].split()[0]) + 0.1
+    lean, found = run("lean", memory=f"{enough}MiB")
+    assert lean.micro_batch_size == 1
+    assert lean.tile_tokens == 48
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_tracing_counts_what_autograd_saves():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8)) for _ in range(2)))
+    block = trace_footprint(model, ["0", "1"], (torch.zeros(1, 5, 8),), {}).blocks[1]
+    assert block.kept == {"keep": 5 * (8 + 32) * 4, "selective": 5 * (8 + 32) * 4, "recompute": 5 * 8 * 4}
+    assert block.flops == 2 * 2 * 5 * 8 * 32
+    assert not any(parameter.is_meta for parameter in model.parameters())
+
+
+def test_the_decoders_count_of_operations_is_pytorchs():
+    config = DecoderConfig.from_hugging_face(tiny_config())
+    traced = trace_footprint(Decoder(config), ["blocks.0", "blocks.1"], (torch.zeros(1, 64, dtype=torch.int64),), {})
+    forward = sum(block.flops for block in traced.blocks) + traced.outside.flops
+    # PyTorch counts the masked half of attention too.
+    assert 3 * forward == 64 * config.flops_per_token(context=64)
+
+
+@pytest.mark.parametrize("policy", ["keep", "recompute"])
+def test_tiling_keeps_values_and_gradients(policy):
+    model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(8), GatedMLP(8, 16, bias=True)) for _ in range(2)))
+    x = torch.randn(2, 11, 8, requires_grad=True)
+
+    def results():
+        y = model(x)
+        return y, torch.autograd.grad(y.square().sum(), [x, *model.parameters()])
+
+    expected = results()
+    for block in model:
+        tile(block[1], 5)
+    lamella.backward.wrap(model, policy)
+    torch.testing.assert_close(results(), expected)
+
+
+def test_many_tiles_do_not_add_rounding_error():
+    layer = nn.Linear(4, 4).bfloat16()
+    tile(layer, 1)
+    layer(torch.ones(1, 1024, 4, dtype=torch.bfloat16)).sum().backward()
+    assert torch.equal(layer.weight.grad, torch.full_like(layer.weight, 1024))

@@ -1,0 +1,35 @@
+"""The manual's code samples and the examples run, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def run(script, folder):
+    result = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if SAMPLE.search(page.read_text())], ids=lambda p: p.name)
+def test_a_pages_samples_run(page, tmp_path):
+    script = tmp_path / "samples.py"
+    script.write_text("\n".join(SAMPLE.findall(page.read_text())))
+    run(script, tmp_path)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_an_example_runs(example, tmp_path):
+    run(example, tmp_path)
+
+
+def test_links_lead_to_files():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
