@@ -7,7 +7,7 @@ import torch
 
 from lamella.kernels import copy_stochastic_, sum_of_squares
 from lamella.kernels.backend import use_backend
-from lamella.kernels.stochastic_update import Batch, Rule, Slot
+from lamella.kernels.stochastic_update import Batch, Rule, Slot, StepCounts
 from tests.kernels.compiling import compile_launches
 from tests.optim.support import TRITON, assert_same
 
@@ -58,6 +58,16 @@ def test_triton_follows_the_reference_at_any_alignment(case, where):
     assert sum((a != b).sum() for a, b in zip(actual, expected, strict=True) if a.dtype == BF16) <= 3
 
 
+@pytest.mark.parametrize("where", [TRITON])
+def test_each_count_advances_once_unless_the_scale_is_not_finite(where):
+    frame = torch.arange(300.0, device=where[1])
+    counts = StepCounts(list(frame[::2]))
+    with use_backend("triton"):
+        for scale in (None, 0.0, torch.nan, -torch.inf):
+            counts.advance(None if scale is None else torch.tensor(scale, device=where[1]))
+    assert frame.tolist() == [n if n % 2 else n + 2 for n in range(300)]
+
+
 @pytest.mark.gpu
 def test_past_two_to_the_31_elements():
     size, tail = 2**31 + 5000, 10_000
@@ -75,6 +85,7 @@ def launch_each_kernel():
     for size in (1, 4096, 5001):
         copy_stochastic_(torch.empty(size, dtype=BF16), torch.empty(size), seed=size)
         sum_of_squares([torch.empty(size, dtype=BF16)])
+        StepCounts([torch.zeros(())] * size).advance(torch.ones(()))
     for case in ("bf16", "master", "sgd"):
         updated(case, "cpu")
         updated(case, "cpu", shift=1)
@@ -83,9 +94,10 @@ def launch_each_kernel():
 def test_kernels_compile_once_for_any_size_with_16_byte_accesses():
     wide = {"sm_90": (r"ld(\.volatile)?\.global\.v4", r"st\.global\.v4"), "gfx942": ("load_dwordx4", "store_dwordx4")}
     for target, kernels in compile_launches(launch_each_kernel).items():
-        assert [kernel.name for kernel in kernels] == ["round_kernel", "squares_kernel", *["update_kernel"] * 3]
+        names = [kernel.name.removesuffix("_kernel") for kernel in kernels]
+        assert names == ["round", "squares", "count", "update", "update", "update"]
         # At least one for each tensor that the kernel reads, and for each that it writes.
-        for kernel, least in zip(kernels, [(1, 1), (1, 0), (4, 3), (4, 4), (3, 2)], strict=True):
+        for kernel, least in zip(kernels, [(1, 1), (1, 0), (0, 0), (4, 3), (4, 4), (3, 2)], strict=True):
             for access, count in zip(wide[target], least, strict=True):
                 assert len(re.findall(access, kernel.assembly)) >= count, (target, kernel.name, access)
             assert kernel.spilled_bytes == 0

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from lamella.errors import UserError
+from lamella.kernels import spmd_rules
 from lamella.kernels.backend import wants_triton
 from lamella.kernels.stochastic import CHUNK
+from lamella.spmd import with_rule
 
 
 def _partial_sums(tensors: list[Tensor]) -> Tensor:
@@ -20,6 +22,7 @@ def _partial_sums(tensors: list[Tensor]) -> Tensor:
     return torch.stack([part.float().square().sum() for tensor in tensors for part in tensor.view(-1).split(CHUNK)])
 
 
+@with_rule(spmd_rules.sum_of_squares)
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
     alike = defaultdict(list)
     for tensor in tensors:

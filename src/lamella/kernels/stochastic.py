@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from lamella.errors import UserError
+from lamella.kernels import spmd_rules
 from lamella.kernels.backend import wants_triton
+from lamella.spmd import with_rule
 
 BFLOAT16_MAX = torch.finfo(torch.bfloat16).max
 # The references work through this many elements at a time, which bounds their temporaries.
@@ -78,6 +80,7 @@ _opaque_copy = torch.library.custom_op("lamella::copy_stochastic_", _copy, mutat
 
 
 @torch.no_grad()
+@with_rule(spmd_rules.copy_stochastic_)
 def copy_stochastic_(target: Tensor, source: Tensor, seed: int = 0) -> Tensor:
     """Copy float32 `source` into bfloat16 `target`, rounding each element up or down at random, without bias.
 

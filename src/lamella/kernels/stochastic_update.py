@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lamella.kernels.backend import wants_triton
 from lamella.kernels.stochastic import CHUNK, GOLDEN, random_bits, round_with
+from lamella.kernels.tables import upload
 
 if TYPE_CHECKING:
     from lamella.kernels.stochastic_update_triton import Table
@@ -37,6 +38,25 @@ class Rule(NamedTuple):
     eps: float = 0.0
     decoupled: bool = False  # Adam only
     nesterov: bool = False  # SGD only
+
+
+class StepCounts:
+    """The step counts of many parameters on one device. `torch._foreach_add_` costs the host too much for each."""
+
+    def __init__(self, steps: list[Tensor]) -> None:
+        self.steps, self.device = steps, steps[0].device
+        self._addresses = upload([step.data_ptr() for step in steps], self.device)
+
+    def advance(self, scale: Tensor | None) -> None:
+        """Count a step, unless `scale` is not finite."""
+        if wants_triton(self._addresses):
+            from lamella.kernels import stochastic_update_triton
+
+            stochastic_update_triton.count(self._addresses, scale)
+        elif scale is None:
+            torch._foreach_add_(self.steps, 1)
+        else:
+            torch._foreach_add_(self.steps, [scale.isfinite().float()] * len(self.steps))
 
 
 class Batch:

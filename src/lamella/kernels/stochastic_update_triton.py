@@ -12,7 +12,8 @@ from lamella.kernels.stochastic_triton import GOLDEN, random_bits, round_with
 from lamella.kernels.stochastic_update import Rule, Slot
 from lamella.kernels.tables import cut_into_blocks, upload
 
-BLOCK, WARPS = 2048, 4
+# Within 1% of the best on an H100, and a thread still gets 16 bytes where a warp has 64 lanes.
+BLOCK, WARPS = 1024, 2
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float64: tl.float64}
 
 
@@ -137,6 +138,22 @@ def update_kernel(
                 WEIGHT, GRAD, STATE, MOMENTS, MASTER, STOCHASTIC, NESTEROV, ALIGNED=False,
             )  # fmt: skip
             done += BLOCK // 4
+
+
+@triton.jit(do_not_specialize=["size"])
+def count_kernel(addresses: tl.tensor, scale_pointer: tl.tensor, size: tl.int32, BLOCK: tl.constexpr) -> None:
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = index < size
+    steps = tl.load(addresses + index, mask, 0).to(tl.pointer_type(tl.float32))
+    scale = tl.full((), 1.0, tl.float32) if scale_pointer is None else tl.load(scale_pointer)
+    if tl.abs(scale) < float("inf"):
+        tl.store(steps, tl.load(steps, mask) + 1, mask)
+
+
+def count(addresses: Tensor, scale: Tensor | None) -> None:
+    # One warp, with an element or more for each lane: a second reader of a count would race with its writer.
+    with torch.cuda.device_of(addresses):
+        count_kernel[(triton.cdiv(len(addresses), 64),)](addresses, scale, len(addresses), 64, num_warps=1)
 
 
 def _row(slot: Slot) -> list[int]:

@@ -16,7 +16,7 @@ def upload(values: Sequence[int] | Sequence[Sequence[int]] | np.ndarray, device:
     the host may be any number of steps ahead.
     """
     table = torch.from_numpy(values if isinstance(values, np.ndarray) else np.array(values, dtype=np.int64))
-    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
+    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
 
 
 class Blocks(NamedTuple):

@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 
 from lamella.errors import UserError
 from lamella.kernels.stochastic import noise_key
-from lamella.kernels.stochastic_update import Batch, Rule, Slot
+from lamella.kernels.stochastic_update import Batch, Rule, Slot, StepCounts
 from lamella.optim.offload import Staging, StreamedBatch, host_zeros
 from lamella.optim.shards import first_index, local, local_like, sharded_like
 
@@ -38,7 +38,7 @@ class _Bucket(NamedTuple):
     moments: tuple[str, ...]
     positions: list[int]  # among all parameters
     weights: list[Tensor]
-    steps: list[Tensor]
+    steps: StepCounts
     strided: list[tuple[Tensor, Tensor]]  # weights that are not contiguous, with the copies that the kernel gets
     updater: Updater
 
@@ -102,11 +102,9 @@ class StochasticOptimizer(torch.optim.Optimizer):
             self._buckets = self._plan(weights, grads)
             self._signature = self._sign(weights, grads)
         for bucket in self._buckets:
-            if scale is None:
-                torch._foreach_add_(bucket.steps, 1)
-            else:
-                scale = local(scale).to(bucket.steps[0].device, torch.float32).reshape(())
-                torch._foreach_add_(bucket.steps, [(scale.abs() < math.inf).float()] * len(bucket.steps))
+            if scale is not None:
+                scale = local(scale).to(bucket.steps.device, torch.float32).reshape(())
+            bucket.steps.advance(scale)
             for weight, dense in bucket.strided:
                 dense.copy_(weight)
             rule = self._rule(self.param_groups[bucket.group], bucket.moments)
@@ -147,7 +145,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
         for (index, moments, *_), members in alike.items():
             positions, params, shards, slots = map(list, zip(*members, strict=True))
             strided = [(w, s.weight.view(w.shape)) for w, s in zip(shards, slots, strict=True) if not w.is_contiguous()]
-            steps = [slot.step for slot in slots]
+            steps = StepCounts([slot.step for slot in slots])
             updater = self._updater(moments, params, slots)
             buckets.append(_Bucket(index, moments, positions, shards, steps, strided, updater))
         return buckets

@@ -99,13 +99,20 @@ class StreamedBatch:
             load.batch.locate(load_grads)
         inbound.wait_stream(compute)
         drained: list[torch.cuda.Event] = []
-        for load, load_grads in zip(self.loads, parts, strict=True):
-            with api.stream(inbound):
-                if len(drained) >= BUFFERS:
-                    drained[-BUFFERS].wait(inbound)
-                for host, device in load.copies:
-                    device.copy_(host, non_blocking=True)
+
+        def fill(number: int) -> None:
+            if number < len(self.loads):
+                with api.stream(inbound):
+                    if number >= BUFFERS:
+                        drained[number - BUFFERS].wait(inbound)
+                    for host, device in self.loads[number].copies:
+                        device.copy_(host, non_blocking=True)
+
+        fill(0)
+        for number, (load, load_grads) in enumerate(zip(self.loads, parts, strict=True)):
             compute.wait_stream(inbound)
+            # Queued before this load's way back, so that it is not stuck behind it if the streams share a queue.
+            fill(number + 1)
             load.batch.update(load_grads, scale, rule)
             outbound.wait_stream(compute)
             with api.stream(outbound):
