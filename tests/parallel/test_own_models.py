@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from lamella import UserError, backward
+from lamella.models import Decoder, DecoderConfig
 from lamella.parallel import (
     Layout,
     Mesh,
@@ -24,7 +24,7 @@ from lamella.parallel import (
     rowwise,
 )
 from lamella.spmd import I, S
-from tests.support.layouts import ROWS, Case, assert_matches, decoder, randomised, run_cases, whole
+from tests.support.layouts import ROWS, SHAPE, Case, assert_matches, decoder, randomised, run_cases, whole
 from tests.support.ranks import run_ranks
 
 
@@ -234,12 +234,11 @@ def _weights_from_different_seeds():
 
 def _allocated_from_meta():
     with torch.device("meta"):
-        source = nn.Sequential(nn.Embedding(6, 4), nn.Linear(4, 6, bias=False))
-    source[1].weight = source[0].weight
+        source = Decoder(DecoderConfig(**SHAPE, vocab_size=37, tied=True))
     model = ParallelModel(source, Plan(), Mesh.start(Layout(fsdp=2), "cpu"))
-    return [(name, isinstance(p, DTensor), p.device.type) for name, p in model.named_parameters()], source[
-        0
-    ].weight is source[1].weight
+    shards = {name: parameter.to_local() for name, parameter in model.named_parameters()}
+    devices = {shard.device.type for shard in shards.values()}
+    return len(shards["embed.weight"]), "head.weight" in shards, source.head.weight is source.embed.weight, devices
 
 
 def _unfrozen_too_late():
@@ -316,7 +315,7 @@ def test_replicas_start_from_the_main_ranks_weights(observed):
 
 
 def test_a_meta_model_is_allocated_with_its_ties(observed):
-    assert observed["meta"][0] == ([("0.weight", True, "cpu")], True)
+    assert observed["meta"] == ((19, False, True, {"cpu"}), (18, False, True, {"cpu"}))
 
 
 def test_unfreezing_after_sharding_is_refused(observed):
