@@ -57,6 +57,15 @@ def test_a_restart_changes_nothing_with_dropout_statistics_and_task_state(tmp_pa
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
 
 
+def test_the_state_of_passes_returns(tmp_path, files):
+    passes = [{"name": "top_k", "fraction": 0.3}, {"name": "noise", "std": 0.01}]
+    run = partial(chat, files, steps=3, passes=passes)
+    run(tmp_path / "unbroken").fit()
+    abandon_after(run(tmp_path / "broken"), 1)
+    run(tmp_path / "broken").fit()
+    assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
 def test_frozen_weights_return_too(tmp_path):
     def half_frozen(seed):
         torch.manual_seed(seed)
