@@ -7,7 +7,7 @@ from lamella.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lamella import backward, data, kernels, loop, models, optim, parallel, spmd, state
-    from lamella.loop import Inputs, Loss, ModelProvider, Task, Trainer, check, evaluate
+    from lamella.loop import Inputs, Loss, ModelProvider, Task, Trainer, check, evaluate, predict
 
 __all__ = [
     "Inputs",
@@ -25,6 +25,7 @@ __all__ = [
     "models",
     "optim",
     "parallel",
+    "predict",
     "spmd",
     "state",
 ]
@@ -32,5 +33,5 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     modules=("backward", "data", "kernels", "loop", "models", "optim", "parallel", "spmd", "state"),
-    loop=("Inputs", "Loss", "ModelProvider", "Task", "Trainer", "check", "evaluate"),
+    loop=("Inputs", "Loss", "ModelProvider", "Task", "Trainer", "check", "evaluate", "predict"),
 )

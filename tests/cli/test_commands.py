@@ -55,7 +55,7 @@ def test_train_eval_export_and_report(lamella, tmp_path, monkeypatch):
 
 def test_a_flag_wins_over_the_file_and_the_resolved_config_resumes(lamella, tmp_path):
     (tmp_path / "run.yaml").write_text("model: model\ndata: chats.jsonl\nout: run\nsteps: 2\nlr: 1e-3\nbatch-size: 2\n")
-    assert lamella("train run.yaml --lr 1e-5 --schedule constant", "--passes", "[{name: decay, factor: 0.5}]")[0] == 0
+    assert lamella("train run.yaml --lr 1e-5 --schedule constant", "--passes", "[{name: decay, rate: 0.5}]")[0] == 0
     resolved = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
     assert (resolved["lr"], resolved["batch_size"], resolved["passes"][0]["name"]) == (1e-5, 2, "decay")
     assert "Resuming after step 2" in lamella("train run/config.yaml --steps 3")[2]

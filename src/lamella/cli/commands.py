@@ -21,6 +21,13 @@ class EvalOptions(JobConfig):
     """Print the results as JSON."""
 
 
+class PredictOptions(JobConfig):
+    """Write a model's log-probabilities, classes or embeddings, a JSON line for each input row."""
+
+    out: Path
+    """The file to write."""
+
+
 class DataCommandOptions(JobConfig):
     """Show what a model would learn from data."""
 
@@ -50,6 +57,15 @@ def evaluate(arguments: Sequence[str]) -> None:
     from lamella.loop import evaluate
 
     _show(evaluate(**_given(options)), options.as_json)
+
+
+def predict(arguments: Sequence[str]) -> None:
+    """Write log-probabilities, classes or embeddings, a JSON line for each input row."""
+    options = parse(PredictOptions, "predict", arguments)
+    from lamella.loop import predict
+
+    predict(**_given(options))
+    _show({"predictions": str(options.out)})
 
 
 def data(arguments: Sequence[str]) -> None:
@@ -127,6 +143,7 @@ def report(arguments: Sequence[str]) -> None:
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": train,
     "eval": evaluate,
+    "predict": predict,
     "data": data,
     "plan": plan,
     "check": check,

@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from lamella.loop import events, metrics
     from lamella.loop.checking import check
     from lamella.loop.config import JobConfig, RunConfig
+    from lamella.loop.evaluation import evaluate
     from lamella.loop.forecast import plan
-    from lamella.loop.inference import evaluate
+    from lamella.loop.prediction import predict
     from lamella.loop.providers import ModelProvider
     from lamella.loop.task import Inputs, Loss, Task
     from lamella.loop.trackers import Tracker
@@ -29,6 +30,7 @@ __all__ = [
     "events",
     "metrics",
     "plan",
+    "predict",
 ]
 
 __getattr__ = lazy_exports(
@@ -37,7 +39,8 @@ __getattr__ = lazy_exports(
     checking=("check",),
     config=("JobConfig", "RunConfig"),
     forecast=("plan",),
-    inference=("evaluate",),
+    evaluation=("evaluate",),
+    prediction=("predict",),
     providers=("ModelProvider",),
     task=("Inputs", "Loss", "Task"),
     trackers=("Tracker",),

@@ -63,8 +63,12 @@ class ModelConfig(Options):
 
     model: str
     """A Hugging Face model id or folder, or your own model or provider as file.py:name."""
-    task: str = "sft"
-    """sft, dpo, classify, embed, or your own task as file.py:name."""
+    task: str | None = None
+    """sft, dpo, classify, embed, or your own task as file.py:name. By default sft, or classify for a classifier."""
+    dpo_beta: Annotated[float, Field(gt=0)] = 0.1
+    """How closely DPO holds the model to the one that it began from."""
+    temperature: Annotated[float, Field(gt=0)] = 0.05
+    """Divides the cosines in the embedding task's loss."""
     from_scratch: bool = False
     """Initialise the model from its config, without reading weights."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

@@ -16,4 +16,7 @@ def export_run(run_dir: Path | str, out: Path | str, step: int | None = None) ->
     config = RunConfig.read(read_yaml(run.config))
     if config.model.startswith("<") or ".py:" in config.model:
         raise UserError(f"{run_dir} trained a model of your own. Read its weights with lamella.state.read_checkpoint.")
-    Pretrained(config).write(read_checkpoint(run.path, step), Path(out))
+    checkpoint, provider = read_checkpoint(run.path, step), Pretrained(config)
+    classes = checkpoint.identity.get("classes") or []
+    provider.build_for("classify" if classes else checkpoint.identity["options"]["task"], classes)
+    provider.write(checkpoint, Path(out))

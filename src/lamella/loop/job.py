@@ -15,8 +15,11 @@ from torch import Tensor, nn
 from lamella.data import DataOptions, TokenRows, prepare
 from lamella.data.display import describe as describe_data
 from lamella.errors import UserError
+from lamella.loop.classification import Classification
 from lamella.loop.config import JobConfig, ModelConfig
+from lamella.loop.embedding import Embedding
 from lamella.loop.language import LanguageModelling
+from lamella.loop.preference import Preference
 from lamella.loop.providers import ModelProvider, ModuleProvider
 from lamella.loop.references import describe, resolve
 from lamella.loop.task import FunctionTask, Task
@@ -26,7 +29,12 @@ from lamella.seeds import derive_seed
 T = TypeVar("T")
 Config = TypeVar("Config", bound=ModelConfig, covariant=True)
 
-TASKS: dict[str, Callable[[Any], Task]] = {"sft": lambda config: LanguageModelling()}
+TASKS: dict[str, Callable[[Any], Task]] = {
+    "sft": lambda config: LanguageModelling(),
+    "dpo": lambda config: Preference(config.dpo_beta),
+    "classify": lambda config: Classification(),
+    "embed": lambda config: Embedding(config.temperature),
+}
 
 # These options may be Python objects, of which the config keeps only a name.
 _SINGLE_OBJECTS = ("model", "task", "optimizer", "schedule")
@@ -63,7 +71,7 @@ class Job(Generic[Config]):
 
     @cached_property
     def task(self) -> Task:
-        task = _instance(self.object("task"), Task)
+        task = _instance(self.object("task"), Task) or self.provider.default_task
         if isinstance(task, Task):
             return task
         if callable(task):

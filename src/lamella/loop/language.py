@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from lamella.loop.documents import DocumentTask, spans
 from lamella.loop.metrics import Mean
+from lamella.loop.sampling import sample_replies
 from lamella.loop.task import Inputs, Loss, Task
 from lamella.models import TokenLoss
 
@@ -36,3 +38,25 @@ class LanguageModelling(Task):
             for index, name in enumerate(names):
                 mask = (batch["source"] == index) & (batch["targets"] != -100)
                 self._source_losses[name].update(outputs.per_token, mask)
+
+    def predictions(self, outputs: TokenLoss, batch: dict[str, Any], state: dict[str, Any]) -> list[dict[str, Any]]:
+        batch = DocumentTask().prepare(
+            {name: batch[name].cpu() for name in ("example", "positions", "offset", "targets")}
+        )
+        rows, offsets, targets = (batch[name].flatten() for name in ("example", "offset", "targets"))
+        log_probs = -outputs.per_token.flatten().cpu()
+        return [
+            {
+                "row": int(rows[at.start]),
+                "offset": int(offsets[at.start]),
+                "values": log_probs[at][targets[at] != -100].tolist(),
+            }
+            for at in spans(batch)
+        ]
+
+    def join(self, pieces: list[dict[str, Any]]) -> dict[str, Any]:
+        values = [value for piece in sorted(pieces, key=lambda piece: piece["offset"]) for value in piece["values"]]
+        return {"row": pieces[0]["row"], "log_prob": sum(values), "targets": len(values), "token_log_probs": values}
+
+    def sample(self, engine: "Engine", dataset: Any, count: int) -> list[dict[str, str]]:
+        return sample_replies(engine, dataset, count)

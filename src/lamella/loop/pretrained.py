@@ -1,6 +1,6 @@
 """The provider of Hugging Face models."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,10 @@ class Pretrained(ModelProvider):
         except Exception as error:  # Its validators raise errors of many unrelated types.
             raise UserError(f"transformers cannot read the config of {options.model}: {error}") from error
         self.config = DecoderConfig.from_hugging_face(self.hugging_face_config)
-        self.mapper = decoder_mapper(self.config)
+        self._architecture = type(self.hugging_face_config).__name__.removesuffix("Config")
+        if f"{self._architecture}ForSequenceClassification" in (self.hugging_face_config.architectures or ()):
+            self.default_task = "classify"
+            self.data_options = {"label_names": [name for _, name in sorted(self.hugging_face_config.id2label.items())]}
         self.vocab_size = self.config.vocab_size
         self.max_length = self.hugging_face_config.max_position_embeddings
         # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
@@ -62,8 +65,29 @@ class Pretrained(ModelProvider):
         return resolve_model(self.options.model, allow_pickle=self.options.allow_pickle)
 
     def build(self, dtype: torch.dtype, task: Task, dataset: Any) -> nn.Module:
+        return self.build_for(task.rows, getattr(dataset, "label_names", None) or ["0", "1"]).to(dtype)
+
+    def build_for(self, rows: str, classes: Sequence[str]) -> nn.Module:
+        """Build the model with the head that a kind of task needs, and settle how it is read and written."""
+        head: nn.Module | None = None
+        self._mapper, self._settings = (
+            decoder_mapper(self.config),
+            {"architectures": [f"{self._architecture}ForCausalLM"]},
+        )
         with torch.device("meta"):
-            return Decoder(self.config).to(dtype)
+            if rows == "classify":
+                head = nn.Linear(self.config.hidden_size, len(classes), bias=False)
+                self._mapper = decoder_mapper(self.config, "score")
+                self._settings = {
+                    "architectures": [f"{self._architecture}ForSequenceClassification"],
+                    "id2label": dict(enumerate(classes)),
+                    "label2id": {name: index for index, name in enumerate(classes)},
+                }
+            elif rows == "embed":
+                head = nn.Identity()
+                self._mapper = decoder_mapper(self.config, None)
+                self._settings = {"architectures": [f"{self._architecture}Model"]}
+            return Decoder(self.config, head)
 
     def plan(self, model: nn.Module) -> Plan:
         assert isinstance(model, Decoder)
@@ -71,10 +95,15 @@ class Pretrained(ModelProvider):
 
     def load(self, model: ParallelModel) -> None:
         state, options = model_state(model), self.options
+        new = list(state)
         if not options.from_scratch:
-            load_weights(state, self._weights_folder, self.mapper, allow_pickle=options.allow_pickle)
-            return
-        for name, tensor in state.items():
+            # Only training can make something of a classifier's head that the folder lacks.
+            optional = ["head.weight"] if "id2label" in self._settings and "out" in vars(options) else []
+            new = load_weights(
+                state, self._weights_folder, self._mapper, optional=optional, allow_pickle=options.allow_pickle
+            )
+        for name in new:
+            tensor = state[name]
             whole = initial_value(name, tensor.shape, std=self.config.init_std, seed=options.seed, device=tensor.device)
             mine = piece_of(tensor)
             mine.data.copy_(mine.box.of(whole))
@@ -87,7 +116,9 @@ class Pretrained(ModelProvider):
         if template := getattr(self.options, "chat_template", None):
             tokenizer = self.tokenizer
             tokenizer.chat_template = load_template(template)
-        export_model(folder, state, self.mapper, source=self.folder, tokenizer=tokenizer, group=group)
+        export_model(
+            folder, state, self._mapper, source=self.folder, config=self._settings, tokenizer=tokenizer, group=group
+        )
 
     def footprint(self, model: nn.Module, row: Inputs, on_gpu: bool) -> ModelFootprint | None:
         assert isinstance(model, Decoder)

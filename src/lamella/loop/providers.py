@@ -24,6 +24,7 @@ class ModelProvider:
     max_length: int | None = None
     data_options: Mapping[str, Any] = {}
     """More arguments for `lamella.data.prepare`, such as `pack=False`."""
+    default_task: str = "sft"
     reloads_frozen: bool = False
     """Whether `load` restores the frozen parameters, so that checkpoints can leave them out."""
     learning_rate: float = 1e-3

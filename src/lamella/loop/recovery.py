@@ -12,15 +12,16 @@ from lamella.state import Checkpoints, RunFolder, model_state
 
 _SECONDS_BETWEEN_SAVES = 30 * 60
 # With another value of one of these, the steps already taken would belong to a different run.
-_FIXED_OPTIONS = ("task", "seed", "batch_size", "from_scratch", "optimizer", "master_weights")
+_FIXED_OPTIONS = ("seed", "batch_size", "from_scratch", "optimizer", "master_weights")
 
 
 def identity(job: Job[RunConfig]) -> dict[str, Any]:
-    dataset = job.datasets[0]
+    dataset, task = job.datasets[0], job.config.task or job.provider.default_task
     return {
         "model": job.provider.identity,
         "data": getattr(dataset, "fingerprint", None) or {"rows": len(dataset)},
-        "options": {name: getattr(job.config, name) for name in _FIXED_OPTIONS},
+        "options": {name: getattr(job.config, name) for name in _FIXED_OPTIONS} | {"task": task},
+        "classes": getattr(dataset, "label_names", None) or None,
     }
 
 

@@ -78,6 +78,16 @@ class Task:
     def measure(self, outputs: Any, batch: Any, state: dict[str, Any]) -> None:
         """Update `metrics`. Called after `loss`, without gradients."""
 
+    def predictions(self, outputs: Any, batch: Any, state: dict[str, Any]) -> list[dict[str, Any]]:
+        """For `predict`: JSON values for each of the batch's rows, or for the input rows that their `row` names."""
+        if not isinstance(outputs, Tensor):
+            raise UserError(f"The model's outputs are no tensor, so {type(self).__name__} must define `predictions`.")
+        return [{"output": row} for row in outputs.tolist()]
+
+    def join(self, pieces: list[dict[str, Any]]) -> dict[str, Any]:
+        """An input row's result from its predictions. There are several if a long text was split."""
+        return pieces[0]
+
     def sample(self, engine: "Engine", dataset: Any, count: int) -> list[dict[str, str]]:
         """For `--samples`: a `prompt` and the model's `reply` for some rows of the held-out data."""
         raise UserError("This task generates no samples. Leave --samples out.")

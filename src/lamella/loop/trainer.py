@@ -42,7 +42,7 @@ class Trainer:
     engine: Engine
     """The model and its mesh, once the run has started."""
 
-    def __init__(self, model: Any, data: Any, task: Any = "sft", *, out: Any, **options: Any) -> None:
+    def __init__(self, model: Any, data: Any, task: Any = None, *, out: Any, **options: Any) -> None:
         self.job = Job(RunConfig, {"model": model, "data": data, "task": task, "out": out, **options})
         self.config = self.job.config
         self._handlers: list[tuple[type[events.Event], Callable[[Any], object]]] = []

@@ -1,18 +1,22 @@
-"""Running a model without training it."""
+"""A model's loss on data."""
 
 import math
 from functools import partial
 from typing import Any
 
 from lamella.data import TokenRows
+from lamella.errors import UserError
 from lamella.loop.config import JobConfig
 from lamella.loop.engine import Engine
 from lamella.loop.job import Job
+from lamella.loop.language import LanguageModelling
 
 
-def evaluate(model: Any, data: Any, task: Any = "sft", **options: Any) -> dict[str, Any]:
+def evaluate(model: Any, data: Any, task: Any = None, **options: Any) -> dict[str, Any]:
     """The task's loss and metrics over the data. The arguments are the `Trainer`'s, with the options of `JobConfig`."""
     job = Job(JobConfig, {"model": model, "data": data, "task": task, **options})
+    if job.config.task == "dpo":
+        raise UserError("DPO's loss compares a model with the one that its run began from. Train with --eval-data.")
     return job.on_every_rank(partial(_evaluate_on_this_rank, job))
 
 
@@ -21,7 +25,7 @@ def _evaluate_on_this_rank(job: Job[JobConfig]) -> dict[str, Any]:
         dataset = job.datasets[-1]
         results = Engine(job, mesh).evaluate(dataset)
     rows = sum(source.kept for source in dataset.report.sources) if isinstance(dataset, TokenRows) else len(dataset)
-    if job.config.task == "sft":
+    if isinstance(job.task, LanguageModelling):
         perplexity = math.inf if results["loss"] > 700 else math.exp(results["loss"])
         results |= {"perplexity": perplexity, "targets": int(results.pop("weight"))}
     return results | {"rows": rows}

@@ -1,0 +1,108 @@
+"""The inference loop: a result for each input row, in order, from any layout."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from lamella.data import TokenRows
+from lamella.errors import UserError
+from lamella.loop.batches import Share
+from lamella.loop.config import JobConfig
+from lamella.loop.engine import Engine
+from lamella.loop.job import Job
+from lamella.loop.progress import Progress
+from lamella.state.files import draft_of, publish, writing
+
+Result = dict[str, Any]
+
+
+def predict(
+    model: Any,
+    data: Any,
+    task: Any = None,
+    *,
+    out: Path | str | None = None,
+    hook: Callable[[Result], object] | None = None,
+    **options: Any,
+) -> list[Result]:
+    """Run the model over the data. The arguments are the `Trainer`'s, with the options of `JobConfig`.
+
+    The results go, in input order and on the main rank, to the JSONL file `out` and to `hook`. With neither, they
+    are returned.
+    """
+    job = Job(JobConfig, {"model": model, "data": data, "task": task, **options}, predicts=True)
+    if out is not None:
+        out = Path(out)
+        if out.is_dir() or any(Path(name).resolve() == out.resolve() for name in job.config.data):
+            raise UserError(f"--out {out} is a folder or the data itself. Name a new file for the results.")
+    return job.on_every_rank(partial(_predict_on_this_rank, job, out, hook))
+
+
+def _predict_on_this_rank(
+    job: Job[JobConfig], out: Path | None, hook: Callable[[Result], object] | None
+) -> list[Result]:
+    kept: list[Result] = []
+    with job.running() as mesh, ExitStack() as stack:
+        sinks = [hook] if hook else []
+        if out is not None and mesh.is_main:
+            # Opened first, so that a path that cannot be written is refused before the work.
+            stack.enter_context(writing(out))
+            out.parent.mkdir(parents=True, exist_ok=True)
+            stack.callback(draft_of(out).unlink, missing_ok=True)
+            file = stack.enter_context(draft_of(out).open("w", encoding="utf-8"))
+            sinks.append(lambda result: print(json.dumps(result, ensure_ascii=False), file=file))
+        # Packing reorders the rows. They wait on disk, since embeddings would soon fill the memory.
+        spool = stack.enter_context(tempfile.TemporaryFile())
+        places = _run(Engine(job, mesh), job.datasets[0], spool)
+        for result in _in_order(job, spool, places) if mesh.is_main else ():
+            for sink in sinks or [kept.append]:
+                sink(result)
+        if out is not None and mesh.is_main:
+            file.close()
+            publish(draft_of(out), out)
+    return kept
+
+
+def _run(engine: Engine, dataset: Any, spool: IO[bytes]) -> list[tuple[int, int]]:
+    """Spool all results on the main rank, and return the row and the place in the spool of each."""
+    mine: list[Result] = []
+
+    def finish(outputs: Any, share: Share, state: dict[str, Any]) -> Tensor:
+        results = engine.task.predictions(outputs, share.batch, state) if share.rows and engine.model.reports else []
+        mine.extend(
+            result if "row" in result else {"row": share.rows[at], **result} for at, result in enumerate(results)
+        )
+        return torch.zeros((), device=engine.mesh.device)
+
+    places = []
+    steps = -(-len(dataset) // engine.config.batch_size)
+    with engine.evaluating(), Progress(steps, enabled=engine.mesh.is_main and not engine.config.quiet) as progress:
+        for step, shares in enumerate(engine.epoch(dataset), 1):
+            engine.run(shares, finish, train=False)
+            gathered = engine.mesh.gather(mine)
+            for result in (result for theirs in gathered for result in theirs) if engine.mesh.is_main else ():
+                places.append((result["row"], spool.tell()))
+                spool.write(json.dumps(result).encode() + b"\n")
+            mine.clear()
+            progress.update({"step": step})
+    return places
+
+
+def _in_order(job: Job[JobConfig], spool: IO[bytes], places: list[tuple[int, int]]) -> Iterator[Result]:
+    dataset = job.datasets[0]
+    rows = sum(source.rows for source in dataset.report.sources) if isinstance(dataset, TokenRows) else len(dataset)
+    by_row = {row: [place for _, place in group] for row, group in groupby(sorted(places), lambda pair: pair[0])}
+    for row in range(rows):
+        pieces = []
+        for place in by_row.get(row, ()):
+            spool.seek(place)
+            pieces.append(json.loads(spool.readline()))
+        yield job.task.join(pieces) if pieces else {"row": row, "skipped": True}
