@@ -54,18 +54,20 @@ def decoder_loss(model, step=0):
     return model(ids, positions=positions, targets=ids.roll(-1, 1)).total / ids.numel()
 
 
-def gpt2():
+def gpt2(layers=2):
     ids = {"bos_token_id": 1, "eos_token_id": 1}
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=2, n_head=2, **ids))
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=layers, n_head=2, **ids)
+    )
 
 
-def bert():
-    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+def bert(layers=2):
+    shape = {"hidden_size": 16, "num_hidden_layers": layers, "num_attention_heads": 2, "intermediate_size": 24}
     return transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=32, **shape))
 
 
-def t5():
-    shape = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+def t5(layers=2):
+    shape = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": layers, "num_heads": 2}
     return transformers.T5ForConditionalGeneration(
         transformers.T5Config(vocab_size=32, decoder_start_token_id=0, **shape)
     )

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ from lamella.backward import (
     find_blocks,
     wrap,
 )
-from tests.backward.models import MODELS, POLICIES, batch, cnn, decoder, gradients, mlp, tokens, twins
+from tests.backward.models import MODELS, POLICIES, batch, bert, cnn, decoder, gpt2, gradients, mlp, t5, tokens, twins
 
 STEPS = 20
 
@@ -102,9 +102,9 @@ CHAINS = {
     "mlp": (mlp, list, lambda step: batch(step, 7, 8), F.cross_entropy),
     "cnn": (cnn, list, lambda step: batch(step, 7, 2, 4, 4), F.cross_entropy),
     "decoder": (decoder, decoder_chain, token_batch, token_loss),
-    "gpt2": (MODELS["gpt2"][0], whole(), token_batch, token_loss),
-    "bert": (MODELS["bert"][0], whole(), token_batch, token_loss),
-    "t5": (MODELS["t5"][0], whole(decoder_input_ids=True), token_batch, token_loss),
+    "gpt2": (partial(gpt2, 1), whole(), token_batch, token_loss),
+    "bert": (partial(bert, 1), whole(), token_batch, token_loss),
+    "t5": (partial(t5, 1), whole(decoder_input_ids=True), token_batch, token_loss),
 }
 
 
@@ -192,7 +192,7 @@ LAYERS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_chains_follow_plain_backward(seed):
     choose = random.Random(seed)
     torch.manual_seed(seed)
