@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.tiny import tiny_model
+
 ROOT = Path(__file__).parent.parent
 SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
-def run(script, folder):
-    result = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+def run(script, folder, *arguments):
+    result = subprocess.run([sys.executable, script, *arguments], cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -24,10 +26,9 @@ def test_a_pages_samples_run(page, tmp_path):
     run(script, tmp_path)
 
 
-@pytest.mark.hub
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_an_example_runs(example, tmp_path):
-    run(example, tmp_path)
+    run(example, tmp_path, tiny_model(tmp_path / "model"))
 
 
 def test_links_lead_to_files():

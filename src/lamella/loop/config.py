@@ -21,6 +21,7 @@ from pydantic import (
 
 from lamella.data.options import DataOptions
 from lamella.errors import UserError
+from lamella.loop.lora_options import LoraOptions
 from lamella.optim.groups import ParameterGroup
 from lamella.optim.schedule import Phase
 from lamella.parallel.layout import Layout
@@ -58,7 +59,7 @@ class Options(BaseModel):
         return f"{flag(name)}{place} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}"
 
 
-class ModelConfig(Options):
+class ModelConfig(LoraOptions, Options):
     """Which model, and how it is laid out and computed."""
 
     model: str
@@ -73,6 +74,8 @@ class ModelConfig(Options):
     """Initialise the model from its config, without reading weights."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of parameters and activations. auto: float32 on a CPU, bfloat16 on a GPU."""
+    fp8: bool = False
+    """Run the blocks' linear layers as scaled fp8 products, forward and backward."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto: a GPU if there is one."""
     seed: int = 0
@@ -211,7 +214,7 @@ class RunConfig(UpdateConfig, JobConfig):
             return os.path.abspath(name) if os.path.exists(name) else name  # noqa: PTH100, PTH110 (not always a path)
 
         values = self.model_dump(mode="json") | {"out": str(self.out.absolute())}
-        for name in ("model", "chat_template", "data", "eval_data"):
+        for name in ("model", "adapter", "chat_template", "data", "eval_data"):
             value = values[name]
             values[name] = [absolute(item) for item in value] if isinstance(value, list) else value and absolute(value)
         return values
