@@ -7,7 +7,7 @@ from lamella.kernels import use_backend
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
-# Triton interprets on the CPU only where there is no GPU, and its interpreter gets bf16 wrong.
+# Triton interprets on the CPU only where there is no GPU.
 _interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off")
 everywhere = pytest.mark.parametrize(
     ("backend", "device", "dtype"),
@@ -20,7 +20,17 @@ everywhere = pytest.mark.parametrize(
     ],
 )
 other_gpu_dtypes = pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["fp16", "fp32"])
+on_hopper = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=_interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def large(test):
+    """For tests that take tens of GiB: they run one after the other, and give the memory back."""
+    for mark in (pytest.mark.gpu, pytest.mark.xdist_group("large"), pytest.mark.usefixtures("freed_memory")):
+        test = mark(test)
+    return test
 
 
 def relative_error(actual, expected):

@@ -49,7 +49,7 @@ def compiling_for(target):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from lamella.kernels import attention_triton, backend
+    from lamella.kernels import backend
 
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget(*TARGETS[target]),
@@ -66,7 +66,7 @@ def compiling_for(target):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(backend, "_INTERPRETED", True),
-        mock.patch.object(attention_triton, "is_hopper", lambda device: target == "sm_90"),
+        mock.patch.object(backend, "is_hopper", lambda device: target == "sm_90"),
         # What kernels that never ran leave in their outputs would fail these checks.
         mock.patch("lamella.kernels.loss_chunks._require"),
         backend.use_backend("triton"),

@@ -11,6 +11,7 @@ from tests.kernels.compare import (
     TRITON_DEVICE,
     assert_matches,
     everywhere,
+    large,
     other_gpu_dtypes,
     relative_error,
     results,
@@ -65,10 +66,9 @@ def test_attention(backend, device, dtype, case):
 
 
 @pytest.mark.parametrize("case", ["packed", "packed-window"])
-def test_hopper_tiles_and_descriptors(case, monkeypatch):
-    monkeypatch.setattr(attention_triton, "is_hopper", lambda device: True)
+def test_hopper_tiles_and_descriptors(case, hopper, monkeypatch):
     monkeypatch.setattr(attention_triton, "SECTION_BYTES", 40_000)
-    check(*CASES[case], "triton", TRITON_DEVICE, torch.float16)
+    check(*CASES[case], "triton", TRITON_DEVICE, torch.bfloat16)
 
 
 def test_bounds_carry_across_blocks_and_only_zeros_restart():
@@ -160,7 +160,7 @@ def test_dense_attention_is_cudnn_when_compiled_too():
         assert "aten::_scaled_dot_product_cudnn_attention_backward" in {event.name for event in profile.events()}
 
 
-@pytest.mark.gpu
+@large
 def test_past_two_to_the_31_elements():
     qkv = random_qkv(2, 2**20 + 256, 8, 2, 128, "cuda", torch.bfloat16)
     positions = torch.arange(2**20 + 256, device="cuda")[None] % 256

@@ -3,7 +3,15 @@ import torch
 
 from lamella.errors import UserError
 from lamella.kernels import silu_mul, swiglu, use_backend
-from tests.kernels.compare import TOLERANCE, assert_matches, everywhere, other_gpu_dtypes, relative_error, results
+from tests.kernels.compare import (
+    TOLERANCE,
+    assert_matches,
+    everywhere,
+    large,
+    other_gpu_dtypes,
+    relative_error,
+    results,
+)
 
 
 def formula(gate, up):
@@ -55,7 +63,7 @@ def test_other_dtypes_on_a_gpu(dtype):
     assert_matches(swiglu, interleaved_formula, [torch.randn(33, 422, device="cuda", dtype=dtype)])
 
 
-@pytest.mark.gpu
+@large
 def test_past_two_to_the_31_elements():
     x = torch.randn(2**18 + 3, 2**14, device="cuda", dtype=torch.bfloat16)
     (out, gradient), (grad,) = results(swiglu, [x])

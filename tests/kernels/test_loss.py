@@ -10,6 +10,8 @@ from tests.kernels.compare import (
     TRITON_DEVICE,
     assert_matches,
     everywhere,
+    large,
+    on_hopper,
     other_gpu_dtypes,
     relative_error,
     results,
@@ -91,6 +93,36 @@ def test_large_logits_do_not_overflow(backend):
     assert relative_error(per_token, losses(hidden.double() * 100, weight.double(), targets)) < 1e-6
 
 
+@on_hopper
+@pytest.mark.parametrize(("vocab", "chunk_tokens"), [(5, None), (1100, 7), (512, None)])
+def test_the_fused_product(device, vocab, chunk_tokens, hopper):
+    check(*problem(vocab=vocab, device=device, dtype=torch.bfloat16), "triton", chunk_tokens=chunk_tokens)
+
+
+@on_hopper
+@pytest.mark.parametrize(("spread", "offset"), [(10, 0), (300, 0), (1, -200), (1, 200)])
+def test_the_fused_product_with_logits_beyond_the_range_of_exp(device, spread, offset, hopper):
+    hidden, weight, targets = problem(vocab=1100, device=device, dtype=torch.bfloat16)
+    hidden *= spread
+    hidden[..., 0], weight[:, 0] = offset, 1
+    expected, grads = results(lambda h, w: losses(h, w, targets), [hidden.double(), weight.double()])
+    with use_backend("triton"):
+        actual, _ = results(lambda h, w: -linear_log_probs(h, w, targets), [hidden, weight], grads)
+    assert relative_error(actual[0], expected[0]) < 1e-5  # these logits are never rounded to bf16
+    assert all(relative_error(a, b) < TOLERANCE[torch.bfloat16] for a, b in zip(actual, expected, strict=True))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the error would end the process")
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:All-NaN")
+def test_the_fused_product_refuses_a_wrong_target_and_passes_on_a_nan(hopper):
+    hidden, weight, targets = problem(dtype=torch.bfloat16)
+    with use_backend("triton"):
+        with pytest.raises(UserError, match="outside the vocabulary"):
+            linear_cross_entropy(hidden, weight[:-1], targets)
+        weight[7, 0] = torch.nan
+        assert linear_cross_entropy(hidden, weight, targets)[0].isnan()
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_error_does_not_grow_with_the_chunks(device):
     *inputs, targets = problem((1024,), 64, device, torch.bfloat16)
@@ -112,7 +144,7 @@ def test_the_upstream_gradient_is_not_rounded(backend, device, dtype):
             results(lambda h, w: linear_cross_entropy(h, w, targets)[0], inputs, [torch.tensor(g, device=device)])[0][2]
             for g in (1.0, factor)
         )
-    assert scaled.double().abs().sum() / plain.double().abs().sum() == pytest.approx(factor, abs=2e-3)
+    assert (scaled.double().abs().sum() / plain.double().abs().sum()).item() == pytest.approx(factor, abs=2e-3)
 
 
 def count_products(function):
@@ -213,7 +245,7 @@ def test_real_vocabularies_without_waiting_for_the_gpu(vocab):
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.gpu
+@large
 def test_a_chunk_past_two_to_the_31_logits():
     hidden, weight, targets = problem((17_000,), 128_256, "cuda", torch.bfloat16, width=64)
     found, grads = results(lambda h: linear_cross_entropy(h, weight, targets, chunk_tokens=17_000)[0], [hidden])

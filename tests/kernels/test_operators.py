@@ -21,6 +21,7 @@ def calls(length, device, dtype=torch.float32, head_dim=16, vocab=40):
     return {
         "silu_mul": (kernels.silu_mul, normal((length,), (length,))),
         "swiglu": (kernels.swiglu, normal((length, 6))),
+        "mlp": (kernels.gated_mlp, normal((length, 16), (48, 16), (16, 24))),
         "rope": (lambda x: kernels.split_rope(x, angles, angles), normal(qkv)),
         "rope-norm": (lambda x, *w: kernels.split_rope(x, angles, angles, *w), normal(qkv, (head_dim,), (head_dim,))),
         "attention": (
@@ -77,7 +78,8 @@ def test_kernels_compile_once_for_all_lengths_and_do_not_spill():
         names = [kernel.name for kernel in compiled]
         # Variants: fused or separate operands; QK norm; loss with or without gradients; fp8 layouts and formats.
         variants = {"gated_forward": 2, "gated_backward": 2, "rope_forward": 2, "rope_backward": 2}
-        variants |= {"cross_entropy_rows": 2, "fp8_peak": 2, "fp8_cast": 4}
+        variants |= {"fp8_peak": 2, "fp8_cast": 4}
+        variants |= dict.fromkeys(["logits_product", "join_tiles"] if target == "sm_90" else ["cross_entropy_rows"], 2)
         assert {name: names.count(name) for name in names if names.count(name) > 1} == variants, target
         assert all(kernel.spilled_bytes <= 64 for kernel in compiled), [kernel[:3] for kernel in compiled]
         assert all(kernel.shared_bytes <= (227 if target == "sm_90" else 64) << 10 for kernel in compiled)

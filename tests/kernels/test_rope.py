@@ -3,7 +3,15 @@ import torch
 
 from lamella.errors import UserError
 from lamella.kernels import split_rope
-from tests.kernels.compare import TOLERANCE, assert_matches, everywhere, other_gpu_dtypes, relative_error, results
+from tests.kernels.compare import (
+    TOLERANCE,
+    assert_matches,
+    everywhere,
+    large,
+    other_gpu_dtypes,
+    relative_error,
+    results,
+)
 
 
 def formula(qkv, angles, *weights):
@@ -61,7 +69,7 @@ def test_other_dtypes_on_a_gpu(dtype):
     check((2, 190, 2, 6, 128), True, "auto", "cuda", dtype)
 
 
-@pytest.mark.gpu
+@large
 def test_past_two_to_the_31_elements():
     qkv = torch.randn(2, 2**20, 3, 8, 64, device="cuda", dtype=torch.bfloat16)
     angles = 6 * torch.rand(2, 2**20, 32, device="cuda")

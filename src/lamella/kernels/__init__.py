@@ -5,6 +5,7 @@ from lamella.kernels.causal_attention import attention
 from lamella.kernels.fp8 import fp8_linear
 from lamella.kernels.gated import silu_mul, swiglu
 from lamella.kernels.loss import linear_cross_entropy, linear_log_probs
+from lamella.kernels.mlp import gated_mlp
 from lamella.kernels.norm import sum_of_squares
 from lamella.kernels.rope import split_rope
 from lamella.kernels.stochastic import copy_stochastic_
@@ -13,6 +14,7 @@ __all__ = [
     "attention",
     "copy_stochastic_",
     "fp8_linear",
+    "gated_mlp",
     "linear_cross_entropy",
     "linear_log_probs",
     "silu_mul",

@@ -8,7 +8,6 @@ queries and one for the keys and values, so that it needs no atomic sums and is 
 """
 
 import math
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,23 +16,25 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from lamella.kernels import backend
+
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Tiling(NamedTuple):
     kept: int
     streamed: int
+    """Tokens in the tile that a program keeps, and in those that it streams."""
     warps: int
     stages: int
-    resident_tma: bool = False
-    maxnreg: int | None = None
-    rs: int = 0
+    registers: int | None = None
+    """A cap that lets one more program share a multiprocessor."""
 
 
 # By padded head size: the forward kernel, the queries' gradient, and the keys' and values'.
 HOPPER = {
-    64: (Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 3)),
-    128: (Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    64: (Tiling(64, 64, 4, 2, 96), Tiling(64, 64, 4, 2, 128), Tiling(64, 64, 4, 3)),
+    128: (Tiling(128, 64, 8, 2, 128), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2)),
     256: (Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 8, 2)),
 }
 # These fit in the 64 KiB of shared memory that every supported card has.
@@ -113,12 +114,6 @@ def _store(x, tile, row, head, start, length, HEADS: tl.constexpr, DIM: tl.const
 
 
 @triton.jit
-def _held(tile, IN_REGISTERS: tl.constexpr):
-    """Triton multiplies a loaded tile from shared memory, but a computed one from registers, which spares bandwidth."""
-    return tile + 0.0 if IN_REGISTERS else tile
-
-
-@triton.jit
 def _padded(length):
     return tl.cdiv(length, 4) * 4  # descriptors need rows of whole 16 bytes
 
@@ -150,7 +145,8 @@ def _key_range(bounds, row, start, length, KEPT: tl.constexpr, STREAMED: tl.cons
 @triton.jit
 def _keep_between(x, low, high):
     """Of each row of `x`, keep the columns from `low` to `high`; the others become -inf."""
-    # Unsigned, so that one comparison checks both ends.
+    # Unsigned, so that one comparison checks both ends. Only bits 1 and 2 of a column differ between threads: taken
+    # apart, the rest is a constant and needs no register.
     column = tl.arange(0, x.shape[1])[None, :]
     distance = ((column & -7) + ((column & 6) - low[:, None])).to(tl.uint32, bitcast=True)
     return tl.where(distance <= (high - low)[:, None].to(tl.uint32, bitcast=True), x, -float("inf"))
@@ -160,14 +156,13 @@ def _keep_between(x, low, high):
 def attention_forward(
     q, out, k, v, lse, bounds, length, section,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, KEPT: tl.constexpr, STREAMED: tl.constexpr,
-    RS: tl.constexpr,
 ):  # fmt: skip
     SCALE: tl.constexpr = DIM**-0.5 * LOG2_E
     row, head, rank, tiles = _schedule(length, section, HEADS, KEPT)
     start = (tiles - 1 - rank) * KEPT  # the last queries have the most keys
     query = start + tl.arange(0, KEPT)
     first, last_first, low, high = _key_range(bounds, row, start, length, KEPT, STREAMED)
-    q_tile = _held(_load(q, row, head, start, length, HEADS, DIM, KEPT), RS > 0)
+    q_tile = _load(q, row, head, start, length, HEADS, DIM, KEPT)
 
     # Finite, because a query may see no key of the first tiles.
     top = tl.full((KEPT,), -1e30, tl.float32)
@@ -194,7 +189,6 @@ def attention_forward(
 def attention_backward_queries(
     q, out, grad, dq, k, v, lse, statistics, bounds, length, section,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, KEPT: tl.constexpr, STREAMED: tl.constexpr,
-    RS: tl.constexpr,
 ):  # fmt: skip
     SCALE: tl.constexpr = DIM**-0.5
     row, head, rank, tiles = _schedule(length, section, HEADS, KEPT)
@@ -203,8 +197,8 @@ def attention_backward_queries(
     first, last_first, low, high = _key_range(bounds, row, start, length, KEPT, STREAMED)
     pair = row.to(tl.int64) * HEADS + head
     log_mass = tl.load(lse + pair * length + query, query < length, 0.0)
-    q_tile = _held(_load(q, row, head, start, length, HEADS, DIM, KEPT), RS > 0)
-    grad_tile = _held(_load(grad, row, head, start, length, HEADS, DIM, KEPT), RS > 1)
+    q_tile = _load(q, row, head, start, length, HEADS, DIM, KEPT)
+    grad_tile = _load(grad, row, head, start, length, HEADS, DIM, KEPT)
     out_tile = _load(out, row, head, start, length, HEADS, DIM, KEPT)
     mean = tl.sum(grad_tile.to(tl.float32) * out_tile.to(tl.float32), 1)
     tl.store(statistics + 2 * pair * _padded(length) + query, log_mass, query < length)
@@ -228,7 +222,6 @@ def attention_backward_queries(
 def attention_backward_keys(
     k, v, dk, dv, q, grad, statistics, bounds, length, section,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, KEPT: tl.constexpr, STREAMED: tl.constexpr,
-    RS: tl.constexpr,
 ):  # fmt: skip
     SCALE: tl.constexpr = DIM**-0.5
     KV_HEADS: tl.constexpr = HEADS // GROUP
@@ -238,8 +231,8 @@ def attention_backward_keys(
     ends = bounds + (2 * row.to(tl.int64) + 1) * length
     end = tl.load(ends + tl.minimum(key, length - 1))
     first_end, last_end = tl.load(ends + start), tl.load(ends + tl.minimum(start + KEPT, length) - 1)
-    k_tile = _held(_load(k, row, kv_head, start, length, KV_HEADS, DIM, KEPT), RS > 0)
-    v_tile = _held(_load(v, row, kv_head, start, length, KV_HEADS, DIM, KEPT), RS > 1)
+    k_tile = _load(k, row, kv_head, start, length, KV_HEADS, DIM, KEPT)
+    v_tile = _load(v, row, kv_head, start, length, KV_HEADS, DIM, KEPT)
 
     # The scores are transposed here, [keys, queries]. One loop covers the tiles of all the group's query heads.
     k_total = tl.zeros(k_tile.shape, tl.float32)
@@ -262,17 +255,9 @@ def attention_backward_keys(
     _store(dv, v_total, row, kv_head, start, length, KV_HEADS, DIM)
 
 
-@cache
-def is_hopper(device: torch.device) -> bool:
-    """Whether the card has a tensor copy engine and 227 KiB of shared memory."""
-    return (
-        device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    )
-
-
 def _describe(x: Tensor, tokens: int) -> Any:
     rows, length, heads, dim = x.shape
-    if not is_hopper(x.device) or x.itemsize != 2 or dim % 8 or x.data_ptr() % 16:
+    if not backend.is_hopper(x.device) or x.itemsize != 2 or dim % 8 or x.data_ptr() % 16:
         return x
     strides = [length * heads * dim, dim, heads * dim, 1]
     return TensorDescriptor(
@@ -281,7 +266,7 @@ def _describe(x: Tensor, tokens: int) -> Any:
 
 
 def _tilings(q: Tensor) -> tuple[Tiling, ...]:
-    table = FLOAT32 if q.dtype == torch.float32 else HOPPER if is_hopper(q.device) else PORTABLE
+    table = FLOAT32 if q.dtype == torch.float32 else HOPPER if backend.is_hopper(q.device) else PORTABLE
     return table[max(64, triton.next_power_of_2(q.shape[3]))]
 
 
@@ -291,7 +276,7 @@ def _launch(kernel: Any, tiling: Tiling, kept: list[Tensor], streamed: list[Tens
     heads, kv_heads = max(kept_heads, streamed_heads), min(kept_heads, streamed_heads)
     sections = triton.cdiv(2 * streamed[0].nbytes, SECTION_BYTES)
     kernel[(rows * kept_heads * triton.cdiv(length, tiling.kept),)](
-        *(_describe(x, tiling.kept) if tiling.resident_tma else x for x in kept),
+        *(_describe(x, tiling.kept) for x in kept),
         *(_describe(x, tiling.streamed) for x in streamed),
         *rest,
         length,
@@ -301,10 +286,9 @@ def _launch(kernel: Any, tiling: Tiling, kept: list[Tensor], streamed: list[Tens
         DIM=dim,
         KEPT=tiling.kept,
         STREAMED=tiling.streamed,
-        RS=tiling.rs,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        **({"maxnreg": tiling.maxnreg} if tiling.maxnreg else {}),
+        **({"maxnreg": tiling.registers} if tiling.registers else {}),
     )
 
 
@@ -332,6 +316,6 @@ def backward(
     # The first kernel leaves two lines a head for the second: the queries' lse, and their weighted means of dp.
     statistics: Any = lse.new_empty(2 * rows * heads, triton.cdiv(length, 4) * 4)[:, :length]
     _launch(attention_backward_queries, for_queries, [q, out, grad, dq], [k, v], lse, statistics, bounds)
-    if is_hopper(q.device) and q.itemsize == 2:
+    if backend.is_hopper(q.device) and q.itemsize == 2:
         statistics = TensorDescriptor.from_tensor(statistics, [1, for_keys.streamed])
     _launch(attention_backward_keys, for_keys, [k, v, dk, dv], [q, grad], statistics, bounds)

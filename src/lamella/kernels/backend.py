@@ -47,3 +47,8 @@ def wants_triton(tensor: Tensor) -> bool:
     if not (tensor.is_cuda or tensor.is_meta or _INTERPRETED):
         raise UserError(f"Triton kernels need a GPU, but the tensor is on {tensor.device}; use 'auto' or 'reference'.")
     return True
+
+
+def is_hopper(device: torch.device) -> bool:
+    """Whether it is an H100 or its kin: the cards that the kernels are tuned on."""
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9

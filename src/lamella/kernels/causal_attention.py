@@ -10,7 +10,7 @@ from torch._guards import detect_fake_mode
 
 from lamella.errors import UserError
 from lamella.kernels import spmd_rules
-from lamella.kernels.backend import current_backend, wants_triton
+from lamella.kernels.backend import current_backend, is_hopper, wants_triton
 from lamella.kernels.operators import autocast, operator, refuse_second_derivative
 from lamella.spmd import with_rule
 
@@ -30,10 +30,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, 
     _check(q, k, v, positions, window)
     if window is not None and window >= q.shape[1]:
         window = None
-    if positions is None and window is None and _suits_cudnn(q):
-        # Called by name, because scaled_dot_product_attention picks by global flags and may settle on a slower kernel.
-        q, k, v = (x.contiguous().transpose(1, 2) for x in (q, k, v))
-        return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True)[0].transpose(1, 2)
+    if positions is None and window is None and _library_is_faster(q):
+        return _cudnn(q, k, v) if is_hopper(q.device) else _masked(q, k, v, None, None)
     if wants_triton(q) and q.shape[3] <= MAX_HEAD_DIM and q.numel() > 0:
         positions = None if positions is None else positions.expand(q.shape[:2]).contiguous()
         return Attention.apply(q.contiguous(), k.contiguous(), v.contiguous(), positions, window)
@@ -59,18 +57,21 @@ def _check(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: in
         )
 
 
-def _suits_cudnn(q: Tensor) -> bool:
+def _library_is_faster(q: Tensor) -> bool:
+    """For rows of one document. On Hopper only cuDNN at head size 128 is; elsewhere, PyTorch's choice is trusted."""
     return (
         q.is_cuda
         and current_backend() == "auto"
         and q.dtype in (torch.bfloat16, torch.float16)
-        and q.shape[3] in (64, 128)
-        and q.shape[1] >= 128
-        and q.shape[0] > 0
         and not torch.are_deterministic_algorithms_enabled()
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(q.device)[0] in (9, 10)
+        and (not is_hopper(q.device) or (q.shape[3] == 128 and q.shape[1] >= 128 and q.shape[0] > 0))
     )
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    # Called by name, because scaled_dot_product_attention picks by global flags and may settle on a slower kernel.
+    q, k, v = (x.contiguous().transpose(1, 2) for x in (q, k, v))
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True)[0].transpose(1, 2)
 
 
 def _is_readable(x: Tensor) -> bool:

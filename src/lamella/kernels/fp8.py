@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from lamella.errors import UserError
+from lamella.kernels import spmd_rules
 from lamella.kernels.backend import wants_triton
 from lamella.kernels.operators import autocast, operator, refuse_second_derivative
+from lamella.spmd import with_rule
 
 # Gradients trade a bit of precision for range.
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
@@ -15,6 +17,7 @@ VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 ALIGNMENT = 16
 
 
+@with_rule(spmd_rules.fp8_linear)
 def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` with each operand of each product, forward and backward, scaled as a whole into fp8.
 
@@ -26,17 +29,21 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             "fp8_linear needs x as [..., inputs] and weight as [outputs, inputs] in one dtype, not "
             f"{tuple(x.shape)} {x.dtype} and {tuple(weight.shape)} {weight.dtype}."
         )
-    if weight.shape[0] % ALIGNMENT or weight.shape[1] % ALIGNMENT:
-        raise UserError(
-            f"fp8 needs both sides of a weight to be multiples of {ALIGNMENT}, not {tuple(weight.shape)}; "
-            "keep this layer in bf16."
-        )
+    check_weight(weight)
     if x.is_cuda and (torch.version.hip is not None or torch.cuda.get_device_capability(x.device) < (8, 9)):
         raise UserError("fp8 needs an NVIDIA GPU of the Ada or Hopper generation or newer; train in bf16 instead.")
     rows = x.reshape(-1, x.shape[-1]).contiguous()
     out = Fp8Linear.apply(rows, weight.contiguous(), torch.is_grad_enabled() and weight.requires_grad)
     out = out.view(*x.shape[:-1], weight.shape[0])
     return out if bias is None else out + bias.to(out.dtype)
+
+
+def check_weight(weight: Tensor) -> None:
+    if weight.shape[0] % ALIGNMENT or weight.shape[1] % ALIGNMENT:
+        raise UserError(
+            f"fp8 needs both sides of a weight to be multiples of {ALIGNMENT}, not {tuple(weight.shape)}; "
+            "train this model in bf16."
+        )
 
 
 class Fp8Linear(torch.autograd.Function):

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-FORWARD = {"BLOCK": 2048, "num_warps": 8}
-BACKWARD = {"BLOCK": 1024, "num_warps": 4}
+# One size serves all: it runs at the speed of a copy.
+BLOCK_SIZE = 1024
 
 
 @triton.jit
@@ -73,9 +73,9 @@ def gated_backward(grad, gate, up, grad_gate, grad_up, size: tl.int64, BLOCK: tl
 
 def forward(gate: Tensor, up: Tensor | None, out: Tensor) -> None:
     size = out.numel()
-    gated_forward[(triton.cdiv(size, FORWARD["BLOCK"]),)](gate, up, out, size, **FORWARD)
+    gated_forward[(triton.cdiv(size, BLOCK_SIZE),)](gate, up, out, size, BLOCK_SIZE)
 
 
 def backward(grad: Tensor, gate: Tensor, up: Tensor | None, grad_gate: Tensor, grad_up: Tensor | None = None) -> None:
     size = grad.numel()
-    gated_backward[(triton.cdiv(size, BACKWARD["BLOCK"]),)](grad, gate, up, grad_gate, grad_up, size, **BACKWARD)
+    gated_backward[(triton.cdiv(size, BLOCK_SIZE),)](grad, gate, up, grad_gate, grad_up, size, BLOCK_SIZE)

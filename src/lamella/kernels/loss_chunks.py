@@ -69,6 +69,37 @@ def _merge_shards_(lse: Tensor, picked: Tensor, group_name: str) -> None:
     torch.amax(shards[:, 1], 0, out=picked)
 
 
+def _logits_gradient(
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    scales: Tensor | None,
+    lse: Tensor,
+    picked: Tensor,
+    out: Tensor,
+    group_name: str | None,
+) -> None:
+    """Fill `lse` and `picked` and, given `scales`, `out` with the gradient of the logits."""
+    rows_ = _reference_rows_
+    if wants_triton(x):
+        from lamella.kernels.loss_triton import rows_
+
+    torch.mm(x, weight.T, out=out)
+    rows_(out, targets, scales if group_name is None else None, lse, picked)
+    if group_name is not None:
+        _merge_shards_(lse, picked, group_name)
+        if scales is not None:
+            rows_(out, targets, scales, lse, None)
+
+
+def _can_fuse(hidden: Tensor, weight: Tensor) -> bool:
+    if not wants_triton(hidden):
+        return False
+    from lamella.kernels import product_triton
+
+    return product_triton.accepts(hidden, weight)
+
+
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """`total + a @ b` in fp32 at least, in place."""
     if not a.is_cuda or a.itemsize > 2:
@@ -89,26 +120,27 @@ def _run_chunks(
     group_name: str | None,
 ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
     """Fill `grad_hidden`; return each token's log-sum-exp and target logit, and the halves of the weight's gradient."""
-    rows_ = _reference_rows_
-    if wants_triton(hidden):
-        from lamella.kernels.loss_triton import rows_
-
     tokens, vocab = len(hidden), len(weight)
     wide = torch.promote_types(hidden.dtype, torch.float32)
     lse, picked = hidden.new_empty(tokens, dtype=wide), hidden.new_empty(tokens, dtype=wide)
     buffer = hidden.new_empty(min(chunk_tokens, tokens), _round_up(vocab))[:, :vocab]
     sums: list[Tensor | None] = [None, None] if for_weight else []
+    fused = group_name is None and _can_fuse(hidden, weight)
     for start in range(0, tokens, chunk_tokens):
         chunk = slice(start, start + chunk_tokens)
         x, chunk_scales = hidden[chunk], None if scales is None else scales[chunk]
-        logits = torch.mm(x, weight.T, out=buffer[: len(x)])
-        rows_(logits, targets[chunk], chunk_scales if group_name is None else None, lse[chunk], picked[chunk])
-        if group_name is not None:
-            _merge_shards_(lse[chunk], picked[chunk], group_name)
-            if scales is not None:
-                rows_(logits, targets[chunk], chunk_scales, lse[chunk], None)
+        logits = buffer[: len(x)]
+        operands = (x, weight, targets[chunk], chunk_scales, lse[chunk], picked[chunk], logits)
+        if fused:
+            from lamella.kernels import softmax_triton
+
+            factors, x = softmax_triton.logits_gradient(*operands)
+        else:
+            _logits_gradient(*operands, group_name)
         if grad_hidden is not None:
             torch.mm(logits, weight, out=grad_hidden[chunk])
+            if fused:
+                softmax_triton.scale_rows_(grad_hidden[chunk], factors)
         if for_weight:
             sums = [
                 half @ x if tokens <= chunk_tokens else _add_product(total, half, x)

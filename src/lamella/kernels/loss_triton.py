@@ -9,7 +9,7 @@ from torch import Tensor
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 # By the largest vocabulary that they serve: elements a step, and warps.
-ROWS = {4096: (1024, 4), 65536: (8192, 16), math.inf: (16384, 16)}
+ROWS = {4096: (1024, 4), 65536: (16384, 16), math.inf: (32768, 32)}
 
 
 @triton.jit

@@ -52,4 +52,12 @@ class GatedMLP(nn.Module):
         self.down = nn.Linear(intermediate_size, hidden_size, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        if _is_bare(self.gate_up) and _is_bare(self.down):
+            return kernels.gated_mlp(x, self.gate_up.weight, self.down.weight)
         return self.down(kernels.swiglu(self.gate_up(x)))
+
+
+def _is_bare(layer: nn.Linear) -> bool:
+    """Whether calling it is only a product with its weight: no bias, adapter, collective or hook."""
+    hooks = (layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks)
+    return type(layer) is nn.Linear and layer.bias is None and "forward" not in layer.__dict__ and not any(hooks)

@@ -1,0 +1,37 @@
+"""Running the blocks' matrix products in fp8."""
+
+from torch import Tensor, nn
+
+from lamella import kernels
+from lamella.errors import UserError
+from lamella.kernels.fp8 import check_weight
+from lamella.models.layers import Attention, GatedMLP
+
+
+class Fp8Linear(nn.Linear):
+    """A linear layer whose products are in fp8. Its parameters and their gradients keep their dtype."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.fp8_linear(x, self.weight, self.bias)
+
+
+def use_fp8(model: nn.Module) -> None:
+    """Switch the linear layers of every `Attention` and `GatedMLP`, in place and before any sharding.
+
+    The embedding, the head, routers and routed experts stay as they are.
+    """
+    layers = {
+        f"{parent_name}.{name}": layer
+        for parent_name, parent in model.named_modules()
+        if isinstance(parent, Attention | GatedMLP)
+        for name, layer in parent.named_children()
+        if name in ("qkv", "out", "gate_up", "down")
+    }
+    if not layers:
+        raise UserError(f"fp8 needs Lamella's own decoder layers, and {type(model).__name__} has none; turn it off.")
+    for name, layer in layers.items():
+        if type(layer) not in (nn.Linear, Fp8Linear) or "forward" in vars(layer):
+            raise UserError(f"fp8 needs plain linear layers, but {name} is adapted or sharded; turn fp8 or LoRA off.")
+        check_weight(layer.get_parameter("weight"))
+    for layer in layers.values():
+        layer.__class__ = Fp8Linear

@@ -1,0 +1,50 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from lamella import kernels
+from lamella.errors import UserError
+from lamella.models.fp8 import use_fp8
+from lamella.models.layers import GatedMLP
+from tests.kernels.compare import relative_error
+
+
+def test_fp8_changes_the_products_a_little_and_the_state_not_at_all():
+    exact = nn.Sequential(GatedMLP(32, 48), nn.Linear(32, 5))
+    model = copy.deepcopy(exact)
+    use_fp8(model)
+    assert type(model[1]) is nn.Linear
+    torch.testing.assert_close(model.state_dict(), exact.state_dict(), rtol=0, atol=0)
+    x = torch.randn(64, 32)
+    for each in (model, exact):
+        each(x).square().sum().backward()
+    for ours, theirs in zip(model[0].parameters(), exact[0].parameters(), strict=True):
+        assert 0.01 < relative_error(ours.grad, theirs.grad) < 0.15
+
+
+def test_a_model_that_cannot_use_fp8_is_refused_unchanged():
+    with pytest.raises(UserError, match="has none"):
+        use_fp8(nn.Linear(16, 16))
+    model = nn.Sequential(GatedMLP(32, 48), GatedMLP(32, 40))
+    with pytest.raises(UserError, match="multiples of 16"):
+        use_fp8(model)
+    model[1] = GatedMLP(32, 48)
+    model[1].down = nn.Sequential(model[1].down)
+    with pytest.raises(UserError, match=r"1\.down"):
+        use_fp8(model)
+    assert type(model[0].down) is nn.Linear
+
+
+@pytest.mark.parametrize("change", [None, "hook", "forward"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_mlp_is_fused_only_if_nothing_is_attached_to_its_layers(change, compiled):
+    mlp, x = GatedMLP(8, 8), torch.randn(3, 8)
+    expected = mlp.down(kernels.swiglu(mlp.gate_up(x))) * (2 if change else 1)
+    if change == "hook":
+        mlp.down.register_forward_hook(lambda module, inputs, output: 2 * output)
+    elif change == "forward":
+        mlp.down.forward = lambda x: 2 * x @ mlp.down.weight.T
+    torch.compiler.reset()
+    torch.testing.assert_close((torch.compile(mlp, fullgraph=True, backend="eager") if compiled else mlp)(x), expected)
