@@ -118,6 +118,7 @@ def without_rule(checker: "Checker", call: Call) -> Any:
 _TYPERS: dict[Any, Typer] = {
     "BackwardHookFunction": _as_identity,
     "RegisterPostBackwardFunction": _as_identity,
+    "_NoopSaveInputs": _as_identity,
     "CheckpointFunction": _by_looking_inside,
 }
 
@@ -203,7 +204,7 @@ def with_rule(rule: Callable[..., Any]) -> Callable[[F], F]:
             return run_typed(state.checker, _typer_of(rule), call)
 
         # torch.compile caches by code object, and would count every decorated function against one limit.
-        typed.__code__ = typed.__code__.replace(co_name=function.__name__)
+        typed.__code__ = typed.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
         typed.spmd_typecheck = rule  # type: ignore[attr-defined]
         return cast(F, typed)
 

@@ -1,6 +1,5 @@
 """Types one call of an ordinary PyTorch operation."""
 
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -85,7 +84,7 @@ def write(target: Tensor, type_: TensorType) -> None:
             set_type(base, base_type)
 
 
-def _fingerprint(checker: "Checker", value: Any) -> Hashable:
+def _fingerprint(checker: "Checker", value: Any) -> Any:
     if isinstance(value, Tensor):
         type_ = checker.find_type(value)
         return type_ and type_.key, value.shape, value.dtype, checker.is_live(value)

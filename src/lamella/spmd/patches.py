@@ -61,7 +61,7 @@ def _watch_optimizers(checker: "Checker") -> None:
         for group in optimizer.param_groups:
             names = group.get("param_names")
             parameters += zip(names, group["params"], strict=True) if names else group["params"]
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        closure: Any = args[1] if len(args) > 1 else kwargs.get("closure")
 
         def checked_closure() -> Any:
             with checker.setting(optimizer_step=None):

@@ -45,7 +45,12 @@ def _choices(tensors: Mapping[int, Tensor], size: int) -> list[dict[int, AxisTyp
     """Placements on one axis: whole; P alone and together; cut along dimensions of one size, or of one index."""
     whole: dict[int, AxisType] = dict.fromkeys(tensors, R)
     floats = [at for at, tensor in tensors.items() if tensor.is_floating_point()]
-    found = [whole, dict.fromkeys(tensors, I), *(whole | {at: P} for at in floats), whole | dict.fromkeys(floats, P)]
+    found: list[Any] = [
+        whole,
+        dict.fromkeys(tensors, I),
+        *(whole | {at: P} for at in floats),
+        whole | dict.fromkeys(floats, P),
+    ]
     cuts = [(at, dim, n) for at, tensor in tensors.items() for dim, n in enumerate(tensor.shape) if n % size == 0]
     for _, index, length in cuts:
         for family in ([cut for cut in cuts if cut[1] == index], [cut for cut in cuts if cut[2] == length]):

@@ -34,7 +34,7 @@ class Scalar:
     def local_type(self) -> dict[MeshAxis, Kind]:
         return dict(self._spmd_type.kinds)
 
-    def __neg__(self) -> "Scalar":
+    def __neg__(self) -> Any:
         return _typed(-self.value, self._spmd_type)
 
     def __repr__(self) -> str:

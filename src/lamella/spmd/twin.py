@@ -93,10 +93,8 @@ def _gradients(pairs: list[Pair], ours: Tensor, theirs: Tensor) -> list[Pair]:
     pairs = [pair for pair in pairs if pair[1].requires_grad and pair[3].requires_grad]
     if not pairs:
         return []
-    found, expected = (
-        torch.autograd.grad(loss, [pair[side] for pair in pairs], retain_graph=True, materialize_grads=True)
-        for loss, side in ((ours, 1), (theirs, 3))
-    )
+    found = torch.autograd.grad(ours, [pair[1] for pair in pairs], retain_graph=True, materialize_grads=True)
+    expected = torch.autograd.grad(theirs, [pair[3] for pair in pairs], retain_graph=True, materialize_grads=True)
     return [
         (f"the gradient of {name}", gradient, type_.gradient(), other)
         for (name, _, type_, _), gradient, other in zip(pairs, found, expected, strict=True)
