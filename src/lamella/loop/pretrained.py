@@ -1,6 +1,7 @@
 """The provider of Hugging Face models."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch.distributed import ProcessGroup
 from lamella.backward.footprint import ModelFootprint
 from lamella.data.chat import load_template
 from lamella.errors import UserError
+from lamella.loop.adaptation import Adaptation, Lora
 from lamella.loop.config import ModelConfig
 from lamella.loop.providers import ModelProvider
 from lamella.loop.task import Inputs, Task
@@ -23,14 +25,13 @@ from lamella.models.plans import decoder_plan
 from lamella.parallel import ParallelModel, Plan
 from lamella.state import decoder_mapper, export_model, load_weights, model_state, resolve_model
 from lamella.state.hub import TOKENIZER_FILES
+from lamella.state.peft_format import read_adapter
 from lamella.state.pieces import piece_of
 from lamella.state.weights import weights_fingerprint
 
 
 class Pretrained(ModelProvider):
     """A model of the decoder's families, from the Hub or a folder."""
-
-    reloads_frozen = True
 
     def __init__(self, options: ModelConfig) -> None:
         self.options = options
@@ -50,6 +51,15 @@ class Pretrained(ModelProvider):
         # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
         narrowness = 4096 / self.config.hidden_size
         self.learning_rate = min(3e-4 * narrowness, 1e-3) if options.from_scratch else min(1e-5 * narrowness, 1e-4)
+        # Random weights differ between kinds of device, so a checkpoint has to keep them.
+        self.reloads_frozen = not options.from_scratch
+        self._adapter = read_adapter(options.adapter) if options.adapter else None
+        self._lora = Lora.of(options, self._adapter) if options.uses_lora else None
+        self._adaptation: Adaptation | None = None
+        if self._lora:
+            self.learning_rate = min(2e-4 * narrowness, 1e-3)
+        if self._adapter and self._adapter.classes:
+            self.default_task, self.data_options = "classify", {"label_names": self._adapter.classes}
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -87,7 +97,11 @@ class Pretrained(ModelProvider):
                 head = nn.Identity()
                 self._mapper = decoder_mapper(self.config, None)
                 self._settings = {"architectures": [f"{self._architecture}Model"]}
-            return Decoder(self.config, head)
+            model = Decoder(self.config, head)
+        if self._lora:
+            tied = ["model.embed_tokens.weight", "lm_head.weight"] if self.config.tied and head is None else []
+            self._adaptation = Adaptation(model, self._mapper, self._lora, rows, ["blocks"], tied)
+        return model
 
     def plan(self, model: nn.Module) -> Plan:
         assert isinstance(model, Decoder)
@@ -95,10 +109,17 @@ class Pretrained(ModelProvider):
 
     def load(self, model: ParallelModel) -> None:
         state, options = model_state(model), self.options
+        if self._adaptation:
+            self._adaptation.initialise(state, options.seed)
+            state = {name: tensor for name, tensor in state.items() if not self._adaptation.is_adapter(name)}
         new = list(state)
         if not options.from_scratch:
             # Only training can make something of a classifier's head that the folder lacks.
-            optional = ["head.weight"] if "id2label" in self._settings and "out" in vars(options) else []
+            optional = (
+                ["head.weight"]
+                if "id2label" in self._settings and ("out" in vars(options) or self._adapter and self._adapter.classes)
+                else []
+            )
             new = load_weights(
                 state, self._weights_folder, self._mapper, optional=optional, allow_pickle=options.allow_pickle
             )
@@ -107,9 +128,15 @@ class Pretrained(ModelProvider):
             whole = initial_value(name, tensor.shape, std=self.config.init_std, seed=options.seed, device=tensor.device)
             mine = piece_of(tensor)
             mine.data.copy_(mine.box.of(whole))
+        if self._adaptation and self._adapter:
+            self._adaptation.load(model_state(model), self._adapter)
 
     def export(self, model: ParallelModel, out: Path) -> None:
-        self.write(model_state(model), out / "model", model.mesh.host_group)
+        state, group = model_state(model), model.mesh.host_group
+        if self._adaptation:
+            classes = list(self._settings.get("label2id", ()))
+            self._adaptation.write(out / "adapter", state, self.options.model, classes, group)
+        self.write(state, out / "model", group)
 
     def write(self, state: Mapping[str, Tensor], folder: Path, group: ProcessGroup | None = None) -> None:
         tokenizer = None
@@ -117,7 +144,14 @@ class Pretrained(ModelProvider):
             tokenizer = self.tokenizer
             tokenizer.chat_template = load_template(template)
         export_model(
-            folder, state, self._mapper, source=self.folder, config=self._settings, tokenizer=tokenizer, group=group
+            folder,
+            state,
+            self._mapper,
+            source=self.folder,
+            config=self._settings,
+            tokenizer=tokenizer,
+            group=group,
+            transform=self._adaptation.merged if self._adaptation else None,
         )
 
     def footprint(self, model: nn.Module, row: Inputs, on_gpu: bool) -> ModelFootprint | None:
@@ -129,7 +163,7 @@ class Pretrained(ModelProvider):
 
     @property
     def hyperparameters(self) -> dict[str, Any]:
-        return self.config.as_json()
+        return self.config.as_json() | ({"lora": asdict(self._lora)} if self._lora else {})
 
     @property
     def identity(self) -> dict[str, Any]:
