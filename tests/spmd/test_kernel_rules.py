@@ -35,6 +35,11 @@ def tap(x):
 CASES = {
     "silu_mul": (kernels.silu_mul, lambda: (randn(2, 4), randn(2, 4)), ["gate={shard: S(1)}", "up={shard: P}"]),
     "swiglu": (kernels.swiglu, lambda: (randn(2, 8),), ["S(0)", "S(1)"]),
+    "gated_mlp": (
+        kernels.gated_mlp,
+        lambda: (randn(2, 6), randn(8, 6), randn(6, 4)),
+        ["x={shard: S(0)}", "down_weight={shard: S(0)}"],
+    ),
     "split_rope": (
         kernels.split_rope,
         lambda: (randn(2, 4, 2, 3, 16), randn(2, 4, 8), randn(2, 4, 8), randn(16), randn(16)),
@@ -67,6 +72,15 @@ def test_rule(name):
     report = spmd.rulecheck(function, arguments())
     for placement in needed:
         assert any(placement in checked for checked in report.checked), report
+
+
+def test_gated_mlp_as_tensor_parallelism_cuts_it():
+    placements = {"x": spmd.R, "gate_up_weight": spmd.S(0), "down_weight": spmd.S(1)}
+    assert spmd.rulecheck(kernels.gated_mlp, CASES["gated_mlp"][1](), placements).checked
+
+
+def test_no_kernel_is_left_out():
+    assert set(kernels.__all__) - set(CASES) <= {"use_backend", "fp8_linear"}
 
 
 def test_fp8_linear_rule():

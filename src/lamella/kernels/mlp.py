@@ -7,11 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lamella.errors import UserError
+from lamella.kernels import spmd_rules
 from lamella.kernels.backend import wants_triton
 from lamella.kernels.gated import swiglu
 from lamella.kernels.operators import autocast, operator, refuse_second_derivative
+from lamella.spmd import with_rule
 
 
+@with_rule(spmd_rules.gated_mlp)
 def gated_mlp(x: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> Tensor:
     """`F.linear(swiglu(F.linear(x, gate_up_weight)), down_weight)`.
 

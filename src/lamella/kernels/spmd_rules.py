@@ -19,6 +19,11 @@ def swiglu(*, gate_up: Tensor) -> Any:
     return rules.einsum("...->...", gate_up)
 
 
+def gated_mlp(*, x: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> Any:
+    hidden = rules.einsum("..._,n_->...n", x, gate_up_weight)
+    return rules.einsum("...n,mn->...m", hidden, down_weight, linear_in=(1,))
+
+
 def split_rope(*, qkv: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor | None, k_weight: Tensor | None) -> Any:
     rotated = rules.einsum("blh__,bl_,bl_->blh_", qkv, cos, sin)
     for weight in (q_weight, k_weight):

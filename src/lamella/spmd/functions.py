@@ -109,8 +109,8 @@ def _as_identity(checker: "Checker", call: Call) -> Any:
 def without_rule(checker: "Checker", call: Call) -> Any:
     raise UntypedError(
         f"{call.name} has no rule, and its backward may do anything",
-        "give it a `spmd_typecheck` made of spmd.rules, or use spmd.register_local_autograd_function or "
-        "spmd.register_decomposition",
+        "write one with spmd.rules, as its `spmd_typecheck` or through spmd.register_rule; or use "
+        "spmd.register_local_autograd_function or spmd.register_decomposition",
     )
 
 

@@ -114,7 +114,10 @@ def _derive(
     if not operands:
         return None if report.called_by_trusted_code() else CONSTANT  # theirs are buffers about to receive something
 
-    signature = signature_of(out, *args, **kwargs)
+    try:
+        signature = signature_of(out, *args, **kwargs)
+    except TypeError:  # a spelling of the call that its signature does not know
+        signature = signatures.opaque(out)
     type_ = _result_type(checker, name, signature._replace(linear=()) if draws else signature, operands, blank)
     if draws:
         equal = [axis for axis, kind in type_.all_kinds().items() if kind in (R, I)]

@@ -82,7 +82,7 @@ _FAMILIES: list[tuple[Callable[..., s.Signature], str]] = [
 SIGNATURES = {name: signature for signature, names in _FAMILIES for name in names.split()}
 
 # Their results are R, whatever tensor lends them a dtype and device.
-CONSTANTS = frozenset({"new_zeros", "new_ones", "new_full"})
+CONSTANTS = frozenset({"new_zeros", "new_ones", "new_full", "new_tensor"})
 # They read their first operand's shape and not its values.
 LIKE = frozenset({"ones_like", "full_like", "rand_like", "randn_like", "randint_like"})
 UNINITIALISED = frozenset(
@@ -115,6 +115,8 @@ DRAWS: dict[str, Callable[..., bool]] = {
     **dict.fromkeys(_RANDOM.split(), _always),
     **dict.fromkeys(_DROPOUTS.split(), _drops),
     "scaled_dot_product_attention": _attention_drops,
+    "multi_head_attention_forward": lambda *args, training=True, **kwargs: training and args[10] > 0,
+    "rrelu": lambda *args, training=False, **kwargs: training or any(args[3:4]),
 }
 
 _BINARY = frozenset("add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split())  # noqa: SIM905

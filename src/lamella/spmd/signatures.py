@@ -117,7 +117,7 @@ def linear_along(out: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Signa
 
 
 def total(out: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Signature:
-    return linear_along(out, input, *args, **kwargs)._replace(operands=[(input, dims_of(input))])
+    return Signature([(input, dims_of(input))], along(out, input, *args, **kwargs).output, same(out, input).linear)
 
 
 def extreme(out: Tensor, input: Tensor, dim: Any = None, *args: Any, other: Any = None, **kwargs: Any) -> Signature:
@@ -158,7 +158,8 @@ def pad(out: Tensor, input: Tensor, pad: Sequence[int], mode: str = "constant", 
 
 def cat(out: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> Signature:
     labels = dims_of(out, dim)
-    return Signature([(x, labels[: x.ndim]) for x in tensors], labels, together(len(tensors)))
+    parts = [(x, labels) for x in tensors if x.ndim == out.ndim]  # cat also takes, and skips, an empty vector
+    return Signature(parts, labels, together(len(parts)), ignored=tensors)
 
 
 def stack(out: Tensor, tensors: Sequence[Tensor], dim: int = 0) -> Signature:
