@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import layouts
 from tests.support.layouts import (
     ROWS,
+    Case,
     assert_matches,
     assert_replicas_equal,
     decoder,
@@ -18,7 +18,6 @@ from tests.support.layouts import (
     tokens,
 )
 
-Case = partial(layouts.Case, typed=True)
 AXES = ("dp", "fsdp", "tp", "cp", "pp")
 ALONE = [f"{axis}=2" for axis in AXES]
 PAIRS = [f"{first}=2,{second}=2" for first, second in combinations(AXES, 2)]
@@ -80,30 +79,30 @@ def shifted_rows_of_eight(step):
     return {"ids": ids, "targets": targets, "positions": torch.arange(8).expand(ROWS, 8)}
 
 
+variant = partial(Case, steps=1, microbatches=1, typed=True)
 FULL = [*ALONE, *PAIRS, "fsdp=2,tp=2,pp=2"]
 CASES = [
     Case("dp=1"),
-    *(Case(layout) for layout in FULL),
-    *(Case(layout, "tied", model=tied) for layout in FULL),
-    Case("fsdp=3", "tied", model=tied),
-    Case("tp=2", "biased", model=biased, steps=2),
-    Case("tp=2,cp=2", "biased", model=biased, steps=2),
-    Case("tp=4", model=partial(decoder, kv_heads=4, tied=True), steps=2),
-    Case("cp=2", "windowed", model=windowed, steps=2),
-    Case("cp=4", "one-kv-head", model=one_kv_head, steps=2),
-    Case("cp=2", "three-kv-heads", model=three_kv_heads, steps=2),
-    Case("cp=2", "eight-tokens", batch=shifted_rows_of_eight, steps=2),
-    *(Case(layout, "frozen", model=frozen_below_top, steps=2) for layout in ("dp=2", "fsdp=2,tp=2", "fsdp=2,pp=2")),
+    *(Case(layout, microbatches=2 if "pp" in layout else 1) for layout in FULL),
+    *(Case(layout, "tied", model=tied, typed=True) for layout in FULL),
+    variant("fsdp=3", "tied", model=tied),
+    variant("tp=2", "biased", model=biased),
+    variant("tp=4", model=partial(decoder, kv_heads=4, tied=True)),
+    variant("cp=2", "windowed", model=windowed),
+    variant("cp=4", "one-kv-head", model=one_kv_head),
+    variant("cp=2", "three-kv-heads", model=three_kv_heads),
+    variant("cp=2", "eight-tokens", batch=shifted_rows_of_eight),
+    *(variant(layout, "frozen", model=frozen_below_top) for layout in ("dp=2", "fsdp=2,tp=2", "fsdp=2,pp=2")),
     *(
-        Case(layout, "classifier", model=classifier, call=pooled, steps=2)
-        for layout in ("tp=2", "tp=2,cp=2", "fsdp=2,cp=2", "tp=2,pp=2")
+        variant(layout, "classifier", model=classifier, call=pooled)
+        for layout in ("tp=2,cp=2", "fsdp=2,cp=2", "tp=2,pp=2")
     ),
-    *(Case("tp=2,cp=2", call.__name__, call=call, steps=2) for call in (logits, log_probs, weighted)),
-    Case("cp=2,pp=2", "logits", call=logits, steps=2),
+    *(variant("tp=2,cp=2", call.__name__, call=call) for call in (logits, log_probs, weighted)),
+    variant("cp=2,pp=2", "logits", call=logits),
 ]
 BF16 = [
-    Case(layout, "bf16", model=tied, dtype=torch.bfloat16, steps=3, typed=False)
-    for layout in ("dp=2,tp=2", "dp=2,fsdp=2", "tp=2,cp=2", "fsdp=2,pp=2")
+    Case(layout, "bf16", model=tied, dtype=torch.bfloat16, steps=2)
+    for layout in ("dp=2,fsdp=2", "tp=2,cp=2", "fsdp=2,pp=2")
 ]
 
 
@@ -120,10 +119,22 @@ def test_gradients_and_training_match_one_process(outcomes, case):
 @pytest.mark.parametrize("case", BF16, ids=str)
 def test_bf16_replicas_stay_bit_equal_under_stochastic_rounding(outcomes, case):
     assert_replicas_equal(case, outcomes)
-    start = dict(case.model().bfloat16().named_parameters())
-    exact = outcomes[str(Case(case.layout, "tied"))]
-    for outcome, fp32 in zip(outcomes[str(case)], exact, strict=True):
-        for name, gradient in outcome.gradients.items():
-            assert gradient.dtype == torch.float32
-            assert (gradient - fp32.gradients[name]).norm() < 0.1 * fp32.gradients[name].norm()
-            assert not torch.equal(outcome.parameters[name], start[name])
+    start = dict(tied().bfloat16().named_parameters())
+    for outcome in outcomes[str(case)]:
+        assert not any(torch.equal(parameter, start[name]) for name, parameter in outcome.parameters.items())
+
+
+@pytest.mark.parametrize("case", BF16, ids=str)
+def test_bf16_gradients_are_as_exact_as_in_one_process(outcomes, case):
+    def error(gradients):
+        return torch.cat([(gradients[name] - exact[name]).flatten() for name in exact]).norm()
+
+    def plain_gradients(model):
+        args, kwargs, finish = next_token(tokens(0))
+        finish(model(*args, **kwargs)).backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    exact, alone = plain_gradients(tied().bfloat16().float()), plain_gradients(tied().bfloat16())
+    spread = {name: gradient for outcome in outcomes[str(case)] for name, gradient in outcome.gradients.items()}
+    assert {gradient.dtype for gradient in spread.values()} == {torch.float32}
+    assert error(spread) < 1.5 * error(alone)

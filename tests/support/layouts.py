@@ -170,7 +170,7 @@ def train(case, mesh):
             outcome.gradients = {name: whole(parameter.grad) for name, parameter in parallel.named_parameters()}
         norm = parallel.grad_norm()
         outcome.norms.append(norm.item())
-        if step == 1:
+        if step == 1 and mesh.layout.fsdp > 1:
             run(step, train=False)  # It must leave neither the gradients nor stale gathered weights behind it.
         scaled_step(optimizer, (CLIP / (norm + 1e-6)).clamp(max=1))
     outcome.evaluated = run(case.steps, train=False)

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from lamella import kernels, spmd
+from lamella.models.config import DecoderConfig
 from lamella.models.decoder import Decoder
 from lamella.models.heads import LanguageHead, TokenLoss
 from lamella.parallel.context import attention_over_heads
+from lamella.parallel.experts import on_own_tokens, over_experts, within_experts
 from lamella.parallel.layout import Split
 from lamella.parallel.plan import Forward, Microbatch, Plan, Style
 from lamella.parallel.styles import boundary, replicated
@@ -23,12 +25,13 @@ from lamella.spmd import I, P, R, S
 SEQUENCE = S(1)
 
 # The decoder's arguments that have an entry for each token, and the entry of a token that changes nothing.
-PADDING = {"positions": 0, "targets": -100, "token_weights": 0}
+PADDING = {"positions": 0, "targets": -100, "token_weights": 0, "balance": 0}
 
 
 def decoder_plan(model: Decoder) -> Plan:
     """The language head is sharded over the vocabulary. Any other head runs whole, on the gathered sequence."""
     config, language = model.config, isinstance(model.head, LanguageHead)
+    mlp = _feed_forward_plan(config)
     return Plan(
         blocks="blocks",
         first=("embed",),
@@ -38,8 +41,7 @@ def decoder_plan(model: Decoder) -> Plan:
             "blocks": replicated(),
             "blocks.*.attention.qkv": columnwise(input=SEQUENCE),
             "blocks.*.attention.out": rowwise(output=SEQUENCE),
-            "blocks.*.mlp.gate_up": columnwise(input=SEQUENCE),
-            "blocks.*.mlp.down": rowwise(output=SEQUENCE),
+            **mlp.tp,
             "norm": boundary(output=(SEQUENCE, R if language else I), parameters={"weight": R}),
             "head": Style({"weight": S(0)}, _over_vocabulary, uneven=True) if language else Style(wrap=_unpadded),
         },
@@ -48,15 +50,48 @@ def decoder_plan(model: Decoder) -> Plan:
             "rope": boundary({"positions": (I, SEQUENCE)}),
             "blocks": replicated(),
             "blocks.*.attention.core": attention_over_heads(),
+            **mlp.cp,
             "norm": boundary(output=None if language else (SEQUENCE, I), parameters={"weight": R}),
             "head": Style({"weight": R}, _over_sequence) if language else Style(wrap=_unpadded),
         },
+        ep=mlp.ep,
         splits=(
             Split("key/value heads", config.kv_heads, ("tp",)),
             Split("attention heads", config.heads, ("tp", "cp")),
-            Split("channels of the MLP", config.intermediate_size, ("tp",)),
+            *mlp.splits,
         ),
         pad=_pad_for_language_head if language else _pad_for_whole_head,
+    )
+
+
+def _feed_forward_plan(config: DecoderConfig) -> Plan:
+    """The part of the plan for the dense layers, the experts, or both."""
+
+    def gated(name: str) -> dict[str, Style]:
+        return {f"{name}.gate_up": columnwise(input=SEQUENCE), f"{name}.down": rowwise(output=SEQUENCE)}
+
+    tp, splits = {}, []
+    if not all(map(config.experts_of, range(config.layers))):
+        tp |= gated("blocks.*.mlp")
+        splits.append(Split("channels of the MLP", config.intermediate_size, ("tp",)))
+    if (experts := config.experts) is None:
+        return Plan(tp=tp, splits=splits)
+    if experts.shared_width:
+        tp |= gated("blocks.*.mlp.shared")
+        splits.append(Split("channels of the shared expert", experts.shared_width, ("tp",)))
+    router = {
+        "blocks.*.mlp.router": boundary({"balance": (I, SEQUENCE)}),
+        "blocks.*.mlp.router.whole_row": boundary(output=(P, R)),
+    }
+    return Plan(
+        tp=tp | router | {"blocks.*.mlp.experts": within_experts()},
+        cp=router | {"blocks.*.mlp.experts": on_own_tokens()},
+        ep={"blocks.*.mlp.experts": over_experts()},
+        splits=[
+            *splits,
+            Split("experts", experts.count, ("ep",)),
+            Split("channels of an expert", experts.width, ("tp",)),
+        ],
     )
 
 
@@ -141,5 +176,5 @@ def _pad_for_language_head(microbatch: Microbatch, multiple: int) -> Microbatch:
 
 
 def _pad_for_whole_head(microbatch: Microbatch, multiple: int) -> Microbatch:
-    args, kwargs, finish = _pad(microbatch, multiple, ("positions",))
+    args, kwargs, finish = _pad(microbatch, multiple, ("positions", "balance"))
     return Microbatch(args, kwargs | {"unpadded_length": microbatch.args[0].shape[1]}, finish)
