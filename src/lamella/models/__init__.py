@@ -2,6 +2,8 @@
 
 from lamella.models.config import DecoderConfig
 from lamella.models.decoder import Block, Decoder
+from lamella.models.experts import MixtureOfExperts
+from lamella.models.experts_config import ExpertsConfig
 from lamella.models.heads import LanguageHead, TokenLoss
 from lamella.models.layers import Attention, CausalAttention, GatedMLP
 from lamella.models.rope import Rope, RopeConfig
@@ -12,8 +14,10 @@ __all__ = [
     "CausalAttention",
     "Decoder",
     "DecoderConfig",
+    "ExpertsConfig",
     "GatedMLP",
     "LanguageHead",
+    "MixtureOfExperts",
     "Rope",
     "RopeConfig",
     "TokenLoss",

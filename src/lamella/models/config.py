@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lamella.errors import UserError
+from lamella.models.experts_config import ExpertsConfig, mixtral_experts, qwen_experts
 from lamella.models.rope import RopeConfig
 
 
@@ -32,6 +33,7 @@ class DecoderConfig:
     padding_id: int | None = None
     """As in transformers, looking this token up gives its embedding no gradient."""
     init_std: float = 0.02
+    experts: ExpertsConfig | None = None
     family: str = "llama"
     """The `model_type` whose weight names are read and written."""
 
@@ -41,17 +43,28 @@ class DecoderConfig:
         if self.head_dim % 2:
             raise UserError(f"RoPE turns pairs of channels, so head_dim must be even, not {self.head_dim}.")
 
+    def experts_of(self, layer: int) -> ExpertsConfig | None:
+        return self.experts if self.experts is not None and layer in self.experts.layers else None
+
+    def active_mlp_weights(self, layer: int) -> int:
+        """How many of the feed-forward layer's weights a token is multiplied by."""
+        experts = self.experts_of(layer)
+        return experts.active_weights(self.hidden_size) if experts else 3 * self.intermediate_size * self.hidden_size
+
     def flops_per_token(self, context: float) -> float:
         """The operations of forward and backward for a token that attends to `context` others, without recompute."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim * self.hidden_size
-        mlp = 3 * self.intermediate_size * self.hidden_size
         windowed = self.layers - len(self.unwindowed_layers) if self.window else 0
         attended = (self.layers - windowed) * context + windowed * min(context, self.window or 0)
-        weights = self.layers * (attention + mlp) + self.vocab_size * self.hidden_size
+        blocks = sum(attention + self.active_mlp_weights(index) for index in range(self.layers))
+        weights = blocks + self.vocab_size * self.hidden_size
         return 6 * weights + 12 * self.heads * self.head_dim * attended
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"unwindowed_layers": sorted(self.unwindowed_layers)}
+        def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: sorted(value) if isinstance(value, frozenset) else value for name, value in fields}
+
+        return asdict(self, dict_factory=plain)
 
     @classmethod
     def from_hugging_face(cls, config: Any) -> "DecoderConfig":
@@ -87,7 +100,7 @@ def _window_by_layer(config: Any) -> dict[str, Any]:
     if unknown := set(config.layer_types) - {"full_attention", "sliding_attention"}:
         raise UserError(f"The model's layer_types has {', '.join(sorted(unknown))}, which is not supported.")
     unwindowed = frozenset(index for index, kind in enumerate(config.layer_types) if kind == "full_attention")
-    return {"window": config.sliding_window, "unwindowed_layers": unwindowed}
+    return {"window": config.sliding_window or None, "unwindowed_layers": unwindowed}
 
 
 # What each family adds to the fields that all of them share.
@@ -96,12 +109,25 @@ FAMILIES: dict[str, Callable[[Any], dict[str, Any]]] = {
     "mistral": lambda config: {"window": config.sliding_window},
     "qwen2": lambda config: {"qkv_bias": True, **_window_by_layer(config)},
     "qwen3": lambda config: {"qk_norm": True, **_attention_biases(config), **_window_by_layer(config)},
+    "mixtral": lambda config: {"window": config.sliding_window, "experts": mixtral_experts(config)},
+    "qwen2_moe": lambda config: {
+        "qkv_bias": config.qkv_bias,
+        "experts": qwen_experts(config, config.shared_expert_intermediate_size),
+        **_window_by_layer(config),
+    },
+    "qwen3_moe": lambda config: {
+        "qk_norm": True,
+        "window": config.sliding_window,
+        "experts": qwen_experts(config),
+        **_attention_biases(config),
+    },
 }
 
 # Settings that would change the result, with the only values that the decoder implements.
 _FIXED_SETTINGS: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_dropout": (0,),
+    "router_jitter_noise": (0,),
     "rope_interleaved": (False,),
     "use_mrope": (False,),
     "is_causal": (True,),

@@ -1,4 +1,4 @@
-"""The decoder-only transformer behind Llama, Mistral and Qwen."""
+"""The decoder-only transformer behind Llama, Mistral, Mixtral and Qwen."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lamella.models.config import DecoderConfig
+from lamella.models.experts import MixtureOfExperts
 from lamella.models.heads import LanguageHead
 from lamella.models.layers import Attention, GatedMLP
 from lamella.models.rope import Rope
@@ -19,10 +20,18 @@ class Block(nn.Module):
         self.attention_norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
         self.attention = Attention(config, None if index in config.unwindowed_layers else config.window)
         self.mlp_norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
-        self.mlp: nn.Module = GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.mlp: nn.Module
+        if experts := config.experts_of(index):
+            self.mlp = MixtureOfExperts(config.hidden_size, experts)
+        else:
+            self.mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None, balance: Tensor | None = None
+    ) -> Tensor:
         x = x + self.attention(self.attention_norm(x), cos, sin, positions)
+        if isinstance(self.mlp, MixtureOfExperts):
+            return x + self.mlp(self.mlp_norm(x), balance)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -46,12 +55,19 @@ class Decoder(nn.Module):
         self.head: nn.Module | None = head
 
     def forward(
-        self, inputs: Tensor, *, positions: Tensor | None = None, packed: bool = True, **head_inputs: Any
+        self,
+        inputs: Tensor,
+        *,
+        positions: Tensor | None = None,
+        packed: bool = True,
+        balance: Tensor | None = None,
+        **head_inputs: Any,
     ) -> Any:
         """Run token ids `[rows, length]`, or the hidden states from the stage before.
 
         `positions` restart at 0 with each document, and no token attends across a restart. `packed=False` promises
-        that each row is one document, which allows a faster attention kernel.
+        that each row is one document, which allows a faster attention kernel. `balance` `[rows, length]` is each
+        token's weight in the experts' balancing loss, whose gradient the backward pass adds.
         """
         if positions is None:
             rows, length = inputs.shape[:2]
@@ -59,5 +75,5 @@ class Decoder(nn.Module):
         cos, sin = self.rope(positions)
         x = inputs if self.embed is None else self.embed(inputs)
         for block in self.blocks.values():
-            x = block(x, cos, sin, positions if packed else None)
+            x = block(x, cos, sin, positions if packed else None, balance)
         return x if self.head is None else self.head(self.norm(x), **head_inputs)

@@ -26,7 +26,7 @@ def decoder_footprint(model: Decoder, length: int, on_gpu: bool) -> ModelFootpri
         loss_bytes=weight.numel() * torch.float32.itemsize * weight.requires_grad,
         logit_bytes=len(weight) * dtype.itemsize * (1 if on_gpu else 2),
         chunk_tokens=default_chunk_tokens(config.vocab_size, dtype, not on_gpu),
-        tileable=[f"blocks.{name}.mlp" for name in model.blocks],
+        tileable=[f"blocks.{name}.mlp" for name in model.blocks if not config.experts_of(int(name))],
         tokens=length,
     )
 

@@ -1,13 +1,20 @@
 """Where a Hugging Face folder keeps each of the decoder's weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
-from lamella.models import DecoderConfig
-from lamella.state.mappers import Mapper, concatenate, drop, rename
+from torch import Tensor
+
+from lamella.models import DecoderConfig, ExpertsConfig
+from lamella.state.mappers import Mapper, Rule, concatenate, drop, rename, stack
 
 _HEADS = {"language": "lm_head.weight", "score": "score.weight"}
 _EMBEDDING = "model.embed_tokens.weight"
+# The module that holds the experts, and its names for gate, up and down.
+_QWEN_EXPERTS, _MIXTRAL_EXPERTS = (
+    ("mlp", ("gate_proj", "up_proj", "down_proj")),
+    ("block_sparse_moe", ("w1", "w3", "w2")),
+)
 
 
 def decoder_mapper(config: DecoderConfig, head: Literal["language", "score"] | None = "language") -> Mapper:
@@ -15,7 +22,7 @@ def decoder_mapper(config: DecoderConfig, head: Literal["language", "score"] | N
     tied = config.tied and head == "language"
     parts = [rename(_EMBEDDING, "embed.weight"), rename("model.norm.weight", "norm.weight")]
     for index in range(config.layers):
-        parts += _block(config, f"model.layers.{index}", f"blocks.{index}")
+        parts += _block(config, index)
     body = Mapper(*parts)
 
     # A model saved without its head has no "model." before its names, and a tied one may hold either name or both.
@@ -33,7 +40,8 @@ def _kinds(bias: bool) -> tuple[str, ...]:
     return ("weight", "bias") if bias else ("weight",)
 
 
-def _block(config: DecoderConfig, theirs: str, ours: str) -> Iterator[Mapper]:
+def _block(config: DecoderConfig, index: int) -> Iterator[Mapper]:
+    theirs, ours = f"model.layers.{index}", f"blocks.{index}"
     norms = {"input_layernorm": "attention_norm", "post_attention_layernorm": "mlp_norm"}
     if config.qk_norm:
         norms |= {"self_attn.q_norm": "attention.q_norm", "self_attn.k_norm": "attention.k_norm"}
@@ -48,7 +56,36 @@ def _block(config: DecoderConfig, theirs: str, ours: str) -> Iterator[Mapper]:
         )
     for kind in _kinds(config.out_bias):
         yield rename(f"{theirs}.self_attn.o_proj.{kind}", f"{ours}.attention.out.{kind}")
-    yield from _gated_mlp(f"{theirs}.mlp", f"{ours}.mlp", config.intermediate_size, config.mlp_bias)
+    if experts := config.experts_of(index):
+        yield from _mixture(experts, config.family, theirs, f"{ours}.mlp")
+    else:
+        yield from _gated_mlp(f"{theirs}.mlp", f"{ours}.mlp", config.intermediate_size, config.mlp_bias)
+
+
+def _mixture(experts: ExpertsConfig, family: str, theirs: str, ours: str) -> Iterator[Mapper]:
+    """The Hub's spelling, with a tensor for each expert, is written. The fused one of transformers 5 is read too."""
+    module, parts = _MIXTRAL_EXPERTS if family == "mixtral" else _QWEN_EXPERTS
+    fused_router = [] if module == "mlp" else [f"{theirs}.mlp.gate.weight"]
+    yield rename(f"{theirs}.{module}.gate.weight", f"{ours}.router.weight", also=fused_router)
+    if experts.bias_rate:
+        yield rename(f"{theirs}.{module}.gate.choice_bias", f"{ours}.router.choice_bias")
+    if experts.shared_width:
+        yield from _gated_mlp(f"{theirs}.mlp.shared_expert", f"{ours}.shared", experts.shared_width)
+        yield rename(f"{theirs}.mlp.shared_expert_gate.weight", f"{ours}.shared_gate.weight")
+
+    def regroup(runs: int) -> Callable[[Tensor], list[Tensor]]:
+        return lambda x: [x.unflatten(1, (runs, -1)).transpose(1, 2).flatten(1, 2)]
+
+    gate, up, down, gate_up = (f"{ours}.experts.{name}" for name in ("gate", "up", "down", "gate_up"))
+    stacks = (
+        stack([f"{theirs}.{module}.experts.{index}.{part}.weight" for index in range(experts.count)], target)
+        for part, target in zip(parts, (gate, up, down), strict=True)
+    )
+    yield Mapper(
+        Mapper(*stacks).then(concatenate([gate, up], gate_up, dim=1, groups=experts.width)),
+        Rule((f"{theirs}.mlp.experts.gate_up_proj",), (f"{gate_up}_fused",), regroup(2), regroup(experts.width)),
+        rename(f"{theirs}.mlp.experts.down_proj", f"{down}_fused"),
+    ).then(Mapper(*(rename(name, name, also=[f"{name}_fused"]) for name in (gate_up, down))))
 
 
 def _gated_mlp(theirs: str, ours: str, width: int, bias: bool = False) -> Iterator[Mapper]:
