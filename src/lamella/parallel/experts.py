@@ -45,7 +45,7 @@ def _over_experts(experts: nn.Module, axis: ProcessGroup) -> Forward:
 
 def within_experts() -> Style:
     """Tensor parallelism: each rank holds a part of every expert's width, and applies it to the gathered sequence."""
-    return Style({"gate_up": S(1), "down": S(2)}, _within_experts)
+    return Style({"gate_up": S(1), "down": S(2), "gate_up_lora_b": S(1), "down_lora_a": S(2)}, _within_experts)
 
 
 def _within_experts(experts: nn.Module, axis: ProcessGroup) -> Forward:

@@ -1,0 +1,56 @@
+"""Keeps the load of a model's experts even: the weights of the balancing loss, and the steps of the balancing bias."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lamella.loop.batches import Share
+from lamella.loop.task import Inputs, Task
+from lamella.models import Decoder
+from lamella.models.experts import Router
+from lamella.parallel import ParallelModel
+
+
+class Balancing:
+    """`whole` is the model from which `model` was cut. Without experts to balance, this does nothing."""
+
+    def __init__(self, whole: nn.Module, model: ParallelModel, task: Task) -> None:
+        self._mesh, self._task = model.mesh, task
+        experts = whole.config.experts if isinstance(whole, Decoder) else None
+        self._active = experts is not None and bool(experts.loss_weight or experts.bias_rate)
+        biased = [part for part in whole.modules() if isinstance(part, Router) and part.choice_bias is not None]
+        self._biased = biased if self._active else []
+        self._held = {part for stage in model.stages for part in stage.modules()}
+        for router in self._biased:
+            router.load = torch.zeros(router.config.count, device=self._mesh.device, requires_grad=True)
+
+    def inputs(self, share: Share, inputs: Inputs) -> dict[str, Tensor]:
+        """The model's further arguments for training on a microbatch."""
+        if not self._active:
+            return {}
+        token_ids = inputs.args[0] if inputs.args else inputs.kwargs["inputs"]
+        batch: Mapping[str, Any] = share.batch if isinstance(share.batch, Mapping) else {}
+        real = batch["example"] >= 0 if "example" in batch else torch.ones_like(token_ids, dtype=torch.bool)
+        # A row's balancing loss weighs what the row adds to the step's weight, by which all gradients are divided.
+        if self._task.rows != "sft" and "part" in batch:
+            counted = real & (batch["positions"] == 0) & (batch["part"] == 0)
+        else:
+            counted = batch["targets"] != -100 if "targets" in batch else real
+        per_token = counted.sum(1, keepdim=True) / real.sum(1, keepdim=True).clamp(min=1)
+        return {"balance": real * per_token * bool(share.rows)}
+
+    def step(self, norms: Tensor) -> None:
+        """Move each bias one step towards an even load, unless the gradient's `norms` show that the step was skipped."""
+        if not self._biased:
+            return
+        leaves = [router.load for router in self._biased if router.load is not None]
+        mine = torch.stack([torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves])
+        # Each token of each layer was routed on exactly one rank.
+        loads = self._mesh.sum(mine.long())
+        moves = (loads.sum(1, keepdim=True) - loads.shape[1] * loads).sign() * norms.isfinite().all()
+        for router, leaf, move in zip(self._biased, leaves, moves, strict=True):
+            leaf.grad = None
+            if router in self._held and router.choice_bias is not None:
+                router.choice_bias += move

@@ -1,0 +1,78 @@
+"""A mixture of experts, with its balancing loss, under each layout against one process."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from lamella import backward
+from lamella.errors import UserError
+from lamella.models import ExpertsConfig
+from lamella.models.plans import decoder_plan
+from lamella.parallel import Layout
+from tests.support.layouts import Case, assert_matches, assert_replicas_equal, decoder, next_token, run_cases
+
+EXPERTS = ExpertsConfig(layers=frozenset({0, 1}), count=4, top_k=2, width=8, loss_weight=0.5)
+sparse = partial(decoder, experts=EXPERTS)
+mixed = partial(decoder, experts=replace(EXPERTS, layers=frozenset({1}), shared_width=12, normalise=False), tied=True)
+deep = partial(decoder, experts=replace(EXPERTS, layers=frozenset({0, 1, 3})), layers=4)
+
+
+def lopsided():
+    """Every token chooses the first two experts, so half of the ranks receive none."""
+    model = decoder(experts=replace(EXPERTS, bias_rate=1.0))
+    for block in model.blocks.values():
+        block.mlp.router.choice_bias[:2] = 1
+    return model
+
+
+def balanced(batch):
+    args, kwargs, finish = next_token(batch)
+    return args, kwargs | {"balance": (batch["targets"] != -100).float()}, finish
+
+
+def recomputing(policy, stage):
+    backward.wrap(stage, policy)
+
+
+case = partial(Case, model=sparse, call=balanced)
+PAIRS = ["dp=2,fsdp=2", "dp=2,tp=2", "dp=2,cp=2", "dp=2,pp=2", "fsdp=2,tp=2", "fsdp=2,cp=2", "fsdp=2,pp=2"]
+PAIRS += ["tp=2,cp=2", "tp=2,pp=2", "cp=2,pp=2"]
+WITH_EP = ["dp=2", "fsdp=2", "dp=4", "fsdp=4", "dp=2,fsdp=2", "dp=2,tp=2", "fsdp=2,cp=2", "fsdp=2,pp=2"]
+SCHEDULES = ["gpipe", "interleaved-1f1b", "looped-bfs", "zero-bubble", "zbv", "dualpipev"]
+CASES = [
+    *(case(layout, typed=True) for layout in ["dp=2", "fsdp=2", "tp=2", "cp=2", "pp=2", *PAIRS]),
+    *(case(f"{layout},ep=2", typed=True) for layout in WITH_EP),
+    case("dp=2,pp=2,ep=2", model=deep, schedule="zbv", microbatches=4),
+    *(case("pp=2", model=deep, schedule=name, microbatches=4) for name in SCHEDULES),
+    *(case(layout, "mixed", model=mixed, typed=True) for layout in ["tp=2", "cp=2", "fsdp=2,ep=2"]),
+    *(case("fsdp=2,ep=2", name, prepare=partial(recomputing, name)) for name in ["selective", "recompute"]),
+    case("dp=2,ep=2", "lopsided", model=lopsided),
+    case("dp=2,fsdp=2,ep=4", typed=True),
+    case("fsdp=2,tp=2,pp=2", typed=True),
+    case("fsdp=2,tp=2,pp=2,ep=2", "mixed", model=mixed, typed=True),
+]
+ROUNDED = case("dp=2,cp=2,ep=2", "bf16", dtype=torch.bfloat16)
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    return run_cases([*CASES, ROUNDED])
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_gradients_and_steps_match_one_process(outcomes, case):
+    assert_matches(case, outcomes)
+
+
+def test_replicas_stay_bit_equal_in_bf16(outcomes):
+    assert_replicas_equal(ROUNDED, outcomes)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "message"), [(sparse, "dp=3,ep=3", "4 experts"), (decoder, "dp=2,ep=2", "no styles for ep")]
+)
+def test_an_impossible_layout_is_refused(model, layout, message):
+    with pytest.raises(UserError, match=message):
+        decoder_plan(built := model()).check(built, Layout.parse(layout))
