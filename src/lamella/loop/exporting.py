@@ -2,14 +2,20 @@
 
 from pathlib import Path
 
+from torch import Tensor
+
 from lamella.errors import UserError
 from lamella.loop.config import RunConfig, read_yaml
 from lamella.loop.pretrained import Pretrained
-from lamella.state import RunFolder, read_checkpoint
+from lamella.state import RunFolder, model_state, read_checkpoint
+from lamella.state.mappers import LazyTensors
 
 
 def export_run(run_dir: Path | str, out: Path | str, step: int | None = None) -> None:
-    """Export the checkpoint of `step`, by default the last whole one. It needs one process, whatever the layout was."""
+    """Export the checkpoint of `step`, by default the last whole one. It needs one process, whatever the layout was.
+
+    With LoRA, `out` is the merged model, and the adapter is in its folder `adapter`.
+    """
     run = RunFolder(run_dir)
     if not run.config.is_file():
         raise UserError(f"{run_dir} is not a run's folder: it has no config.yaml. Give the --out of a run.")
@@ -18,5 +24,18 @@ def export_run(run_dir: Path | str, out: Path | str, step: int | None = None) ->
         raise UserError(f"{run_dir} trained a model of your own. Read its weights with lamella.state.read_checkpoint.")
     checkpoint, provider = read_checkpoint(run.path, step), Pretrained(config)
     classes = checkpoint.identity.get("classes") or []
-    provider.build_for("classify" if classes else checkpoint.identity["options"]["task"], classes)
-    provider.write(checkpoint, Path(out))
+    dtype = next(tensor.dtype for tensor in checkpoint.values() if tensor.is_floating_point())
+    model = provider.build_for(dtype, "classify" if classes else checkpoint.identity["options"]["task"], classes)
+    if not config.uses_lora:
+        provider.write_model(checkpoint, Path(out))
+        return
+    # The checkpoint leaves out the frozen weights.
+    if provider.identity.get("weights") != checkpoint.identity["model"].get("weights"):
+        raise UserError(f"The weights of {config.model} are not those that {run_dir} was trained on. Put those back.")
+    base = {} if config.from_scratch else provider.base_weights()
+
+    def weight(name: str) -> Tensor:
+        return checkpoint[name] if name in checkpoint else base[name].to(dtype)
+
+    provider.write_model(LazyTensors(list(model_state(model)), weight), Path(out))
+    provider.write_adapter(checkpoint, Path(out, "adapter"))

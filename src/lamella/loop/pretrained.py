@@ -1,6 +1,8 @@
 """The provider of Hugging Face models."""
 
-from collections.abc import Mapping, Sequence
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -14,16 +16,15 @@ from torch.distributed import ProcessGroup
 from lamella.backward.footprint import ModelFootprint
 from lamella.data.chat import load_template
 from lamella.errors import UserError
-from lamella.loop.adaptation import Adaptation, Lora
-from lamella.loop.config import ModelConfig
+from lamella.loop.adaptation import Adaptation, Lora, is_adapter
+from lamella.loop.architectures import Architecture, OwnDecoder
+from lamella.loop.config import ModelConfig, RunConfig
 from lamella.loop.providers import ModelProvider
 from lamella.loop.task import Inputs, Task
-from lamella.models import Decoder, DecoderConfig
-from lamella.models.footprint import decoder_footprint
-from lamella.models.initialise import initial_value
-from lamella.models.plans import decoder_plan
+from lamella.loop.untrained_tokens import untrained_tokens
+from lamella.models.config import FAMILIES
 from lamella.parallel import ParallelModel, Plan
-from lamella.state import decoder_mapper, export_model, load_weights, model_state, resolve_model
+from lamella.state import export_model, load_weights, model_state, read_weights, resolve_model
 from lamella.state.hub import TOKENIZER_FILES
 from lamella.state.peft_format import read_adapter
 from lamella.state.pieces import piece_of
@@ -31,7 +32,7 @@ from lamella.state.weights import weights_fingerprint
 
 
 class Pretrained(ModelProvider):
-    """A model of the decoder's families, from the Hub or a folder."""
+    """A causal language model from the Hub or a folder, whole or with LoRA."""
 
     def __init__(self, options: ModelConfig) -> None:
         self.options = options
@@ -41,25 +42,28 @@ class Pretrained(ModelProvider):
             self.hugging_face_config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # Its validators raise errors of many unrelated types.
             raise UserError(f"transformers cannot read the config of {options.model}: {error}") from error
-        self.config = DecoderConfig.from_hugging_face(self.hugging_face_config)
-        self._architecture = type(self.hugging_face_config).__name__.removesuffix("Config")
-        if f"{self._architecture}ForSequenceClassification" in (self.hugging_face_config.architectures or ()):
-            self.default_task = "classify"
-            self.data_options = {"label_names": [name for _, name in sorted(self.hugging_face_config.id2label.items())]}
-        self.vocab_size = self.config.vocab_size
-        self.max_length = self.hugging_face_config.max_position_embeddings
-        # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
-        narrowness = 4096 / self.config.hidden_size
-        self.learning_rate = min(3e-4 * narrowness, 1e-3) if options.from_scratch else min(1e-5 * narrowness, 1e-4)
-        # Random weights differ between kinds of device, so a checkpoint has to keep them.
-        self.reloads_frozen = not options.from_scratch
+        self.architecture = _choose_architecture(self.hugging_face_config, options.model)
+        self.config = getattr(self.architecture, "config", None)
+        """The `DecoderConfig`, unless the model runs on transformers' own code."""
         self._adapter = read_adapter(options.adapter) if options.adapter else None
         self._lora = Lora.of(options, self._adapter) if options.uses_lora else None
-        self._adaptation: Adaptation | None = None
-        if self._lora:
-            self.learning_rate = min(2e-4 * narrowness, 1e-3)
-        if self._adapter and self._adapter.classes:
-            self.default_task, self.data_options = "classify", {"label_names": self._adapter.classes}
+        # Random weights differ between kinds of device, so a checkpoint has to keep them.
+        self.reloads_frozen = not options.from_scratch
+
+        self.data_options = {"pack": self.architecture.packs}
+        if classes := (self._adapter and self._adapter.classes) or _classes(self.hugging_face_config):
+            self.default_task, self.data_options = "classify", {"label_names": classes, **self.data_options}
+        text = self.hugging_face_config.get_text_config()
+        self.vocab_size = text.vocab_size
+        self.max_length = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+        length = getattr(options, "seq_len", None)
+        if length and self.max_length and length > self.max_length and not getattr(text, "rope_parameters", None):
+            raise UserError(
+                f"{options.model} has only {self.max_length} positions. Lower --seq-len from {length} to that or less."
+            )
+        # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
+        rate, ceiling = (2e-4, 1e-3) if self._lora else (3e-4, 1e-3) if options.from_scratch else (1e-5, 1e-4)
+        self.learning_rate = min(rate * (4096 / text.hidden_size), ceiling)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -75,99 +79,133 @@ class Pretrained(ModelProvider):
         return resolve_model(self.options.model, allow_pickle=self.options.allow_pickle)
 
     def build(self, dtype: torch.dtype, task: Task, dataset: Any) -> nn.Module:
-        return self.build_for(task.rows, getattr(dataset, "label_names", None) or ["0", "1"]).to(dtype)
+        self._special_targets = getattr(dataset, "special_targets", ())
+        return self.build_for(dtype, task.rows, getattr(dataset, "label_names", None) or ["0", "1"])
 
-    def build_for(self, rows: str, classes: Sequence[str]) -> nn.Module:
+    def build_for(self, dtype: torch.dtype, rows: str, classes: Sequence[str]) -> nn.Module:
         """Build the model with the head that a kind of task needs, and settle how it is read and written."""
-        head: nn.Module | None = None
-        self._mapper, self._settings = (
-            decoder_mapper(self.config),
-            {"architectures": [f"{self._architecture}ForCausalLM"]},
-        )
-        with torch.device("meta"):
-            if rows == "classify":
-                head = nn.Linear(self.config.hidden_size, len(classes), bias=False)
-                self._mapper = decoder_mapper(self.config, "score")
-                self._settings = {
-                    "architectures": [f"{self._architecture}ForSequenceClassification"],
-                    "id2label": dict(enumerate(classes)),
-                    "label2id": {name: index for index, name in enumerate(classes)},
-                }
-            elif rows == "embed":
-                head = nn.Identity()
-                self._mapper = decoder_mapper(self.config, None)
-                self._settings = {"architectures": [f"{self._architecture}Model"]}
-            model = Decoder(self.config, head)
-        if self._lora:
-            tied = ["model.embed_tokens.weight", "lm_head.weight"] if self.config.tied and head is None else []
-            self._adaptation = Adaptation(model, self._mapper, self._lora, rows, ["blocks"], tied)
+        self._classes = list(classes) if rows == "classify" else []
+        model, self._naming = self.architecture.build(dtype, rows, len(self._classes))
+        self._adaptation = self._lora and Adaptation(model, self._naming, self._lora, rows, self._adapter)
         return model
 
     def plan(self, model: nn.Module) -> Plan:
-        assert isinstance(model, Decoder)
-        return decoder_plan(model)
+        return self.architecture.plan(model)
 
     def load(self, model: ParallelModel) -> None:
-        state, options = model_state(model), self.options
-        if self._adaptation:
-            self._adaptation.initialise(state, options.seed)
-            state = {name: tensor for name, tensor in state.items() if not self._adaptation.is_adapter(name)}
+        options, whole = self.options, model_state(model)
+        state = {name: tensor for name, tensor in whole.items() if not is_adapter(name)}
         new = list(state)
         if not options.from_scratch:
-            # Only training can make something of a classifier's head that the folder lacks.
-            optional = (
-                ["head.weight"]
-                if "id2label" in self._settings and ("out" in vars(options) or self._adapter and self._adapter.classes)
-                else []
-            )
+            # Only training or an adapter can make something of a classifier's head that the folder lacks.
+            gets_head = self._classes and (isinstance(options, RunConfig) or (self._adapter and self._adapter.classes))
+            optional = [*self._naming.optional, *([self._naming.score] if gets_head else [])]
+            mapper = self._naming.reader(self._stored_weights())
             new = load_weights(
-                state, self._weights_folder, self._mapper, optional=optional, allow_pickle=options.allow_pickle
+                state, self._weights_folder, mapper, optional=optional, allow_pickle=options.allow_pickle
             )
-        for name in new:
-            tensor = state[name]
-            whole = initial_value(name, tensor.shape, std=self.config.init_std, seed=options.seed, device=tensor.device)
-            mine = piece_of(tensor)
-            mine.data.copy_(mine.box.of(whole))
-        if self._adaptation and self._adapter:
-            self._adaptation.load(model_state(model), self._adapter)
+        if new:
+            _fill(whole, self.architecture.initial_weights({name: state[name] for name in new}, options.seed))
+        if self._adaptation:
+            _fill(whole, self._adaptation.initial_weights(whole, options.seed))
+            if model.mesh.is_main and isinstance(options, RunConfig) and not options.from_scratch:
+                self._warn_of_untrained_tokens(self._adaptation)
+
+    def base_weights(self) -> Mapping[str, Tensor]:
+        """The stored weights, under the names of the model last built. Each is read when it is looked up."""
+        stored = self._stored_weights()
+        return self._naming.reader(stored)(stored)
+
+    def _stored_weights(self) -> Mapping[str, Tensor]:
+        return read_weights(self._weights_folder, allow_pickle=self.options.allow_pickle)
+
+    def _warn_of_untrained_tokens(self, adaptation: Adaptation) -> None:
+        frozen = [name for name in self._naming.tables if name not in adaptation.full]
+        if not (frozen and self._special_targets):
+            return
+        weights, special = self.base_weights(), list(self.tokenizer.added_tokens_decoder)
+        found = {token for name in frozen for token in untrained_tokens(weights[name], self._special_targets, special)}
+        if found:
+            modules = (name.split(".")[-2] for name in self._naming.modules.sources(self._naming.tables))
+            warnings.warn(
+                f"The targets use {', '.join(self.tokenizer.convert_ids_to_tokens(sorted(found)))}, which "
+                f"{self.options.model} seems never to have been trained on. LoRA leaves embeddings frozen, so the "
+                f"model may not learn to end a reply. Add --lora-full {' '.join(modules)}, or use an instruct model.",
+                stacklevel=1,
+            )
 
     def export(self, model: ParallelModel, out: Path) -> None:
         state, group = model_state(model), model.mesh.host_group
-        if self._adaptation:
-            classes = list(self._settings.get("label2id", ()))
-            self._adaptation.write(out / "adapter", state, self.options.model, classes, group)
-        self.write(state, out / "model", group)
+        # The adapter goes first: it is all that was learned, and fits where the merged model may not.
+        self.write_adapter(state, out / "adapter", group)
+        self.write_model(state, out / "model", group)
 
-    def write(self, state: Mapping[str, Tensor], folder: Path, group: ProcessGroup | None = None) -> None:
+    def write_adapter(self, state: Mapping[str, Tensor], folder: Path, group: ProcessGroup | None = None) -> None:
+        if self._adaptation:
+            base = str(self.folder.absolute()) if Path(self.options.model).is_dir() else self.options.model
+            self._adaptation.write(folder, state, base, self._classes, group)
+
+    def write_model(self, state: Mapping[str, Tensor], folder: Path, group: ProcessGroup | None = None) -> None:
         tokenizer = None
         if template := getattr(self.options, "chat_template", None):
             tokenizer = self.tokenizer
             tokenizer.chat_template = load_template(template)
+        settings: dict[str, Any] = {"architectures": [self._naming.class_name]}
+        if self._classes:
+            settings["id2label"] = dict(enumerate(self._classes))
+            settings["label2id"] = {name: index for index, name in enumerate(self._classes)}
         export_model(
             folder,
             state,
-            self._mapper,
+            self._naming.writer,
             source=self.folder,
-            config=self._settings,
+            config=settings,
             tokenizer=tokenizer,
-            group=group,
             transform=self._adaptation.merged if self._adaptation else None,
+            group=group,
         )
 
     def footprint(self, model: nn.Module, row: Inputs, on_gpu: bool) -> ModelFootprint | None:
-        assert isinstance(model, Decoder)
-        return decoder_footprint(model, row.args[0].numel(), on_gpu)
+        return self.architecture.footprint(model, row, on_gpu)
 
-    def flops_per_token(self, context: float) -> float:
-        return self.config.flops_per_token(context)
+    def flops_per_token(self, context: float) -> float | None:
+        flops, of_weights = (self.architecture.flops_per_token(tokens) for tokens in (context, 0))
+        # A frozen weight takes part in two of the three products.
+        return flops - of_weights / 3 if self._lora and flops and of_weights else flops
 
     @property
     def hyperparameters(self) -> dict[str, Any]:
-        return self.config.as_json() | ({"lora": asdict(self._lora)} if self._lora else {})
+        return self.architecture.settings | ({"lora": asdict(self._lora)} if self._lora else {})
 
     @property
     def identity(self) -> dict[str, Any]:
-        if self.options.from_scratch:
-            return self.hyperparameters
-        weights = weights_fingerprint(self._weights_folder, allow_pickle=self.options.allow_pickle)
-        return self.hyperparameters | {"weights": weights}
+        identity = self.hyperparameters | ({"adapter": self._adapter.fingerprint} if self._adapter else {})
+        if not self.options.from_scratch:
+            identity["weights"] = weights_fingerprint(self._weights_folder, allow_pickle=self.options.allow_pickle)
+        return identity
+
+
+def _choose_architecture(config: Any, name: str) -> Architecture:
+    notes = []
+    if config.model_type in FAMILIES:
+        try:
+            return OwnDecoder(config)
+        except UserError as refusal:
+            notes.append(str(refusal))
+    from lamella.loop.foreign import TransformersCode  # It imports transformers' modelling code, which takes seconds.
+
+    architecture = TransformersCode(config, name)
+    if (notes := notes + architecture.drawbacks) and os.environ.get("RANK", "0") == "0":
+        warnings.warn(" ".join([f"{name} runs on transformers' own code.", *notes]), stacklevel=1)
+    return architecture
+
+
+def _classes(config: Any) -> list[str]:
+    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    return [name for _, name in sorted(config.id2label.items())] if is_classifier else []
+
+
+def _fill(state: Mapping[str, Tensor], values: Iterable[tuple[str, Tensor]]) -> None:
+    for name, whole in values:
+        mine = piece_of(state[name])
+        mine.data.copy_(mine.box.of(whole))

@@ -1,11 +1,14 @@
 """Adapters as PEFT stores them."""
 
+import hashlib
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -15,12 +18,16 @@ from lamella.errors import UserError
 from lamella.state.export import save_weights
 from lamella.state.files import read_json, write_json
 from lamella.state.hub import _fetch, _is_hub_id
-from lamella.state.mappers import Mapper
+from lamella.state.mappers import Mapper, Rule, concatenate
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 # PEFT has no place for the names of a classifier's classes.
 CLASSES = "classes.json"
+EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
+
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(\.base_layer)?\.lora_(embedding_)?[AB](\.weight)?$")
 
 # Settings that would change the result, with the only values that are implemented besides empty ones.
 _FIXED_SETTINGS: dict[str, tuple[Any, ...]] = {
@@ -46,12 +53,32 @@ class StoredAdapter:
         return self.config["lora_alpha"] * (math.sqrt(self.config["r"]) if self.config.get("use_rslora") else 1)
 
     @property
+    def task_type(self) -> str:
+        return self.config.get("task_type") or "CAUSAL_LM"
+
+    @property
+    def targets(self) -> list[str]:
+        """The weights say exactly what is adapted, whatever patterns and exclusions the config reached it by."""
+        return sorted({_FACTOR.sub("", key).removeprefix(_PREFIX) for key in self.weights if _FACTOR.search(key)})
+
+    @property
+    def full(self) -> list[str]:
+        """The modules that it holds whole."""
+        keys = (key for key in self.weights if not _FACTOR.search(key) and ".base_layer." not in key)
+        return sorted({key.removeprefix(_PREFIX).rpartition(".")[0] for key in keys})
+
+    @property
+    def fingerprint(self) -> str:
+        with (self.folder / WEIGHTS).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+    @property
     def classes(self) -> list[str] | None:
-        if self.config.get("task_type") != "SEQ_CLS":
+        if self.task_type != "SEQ_CLS":
             return None
         if (self.folder / CLASSES).is_file():
             return read_json(self.folder / CLASSES)["classes"]
-        return [str(index) for index in range(len(self.weights.get("base_model.model.score.weight", ())))]
+        return [str(index) for index in range(len(self.weights.get(f"{_PREFIX}score.weight", ())))]
 
 
 def read_adapter(name: str) -> StoredAdapter:
@@ -73,9 +100,12 @@ def read_adapter(name: str) -> StoredAdapter:
     if not (isinstance(rank, int) and rank > 0 and isinstance(alpha, int | float)):
         raise UserError(f"{folder / CONFIG} needs a positive r and a lora_alpha. Fetch the adapter again.")
     try:
-        return StoredAdapter(folder, config, load_file(folder / WEIGHTS))
+        adapter = StoredAdapter(folder, config, load_file(folder / WEIGHTS))
     except (OSError, SafetensorError) as error:
         raise UserError(f"{folder / WEIGHTS} is damaged ({error}). Fetch it again.") from error
+    if not adapter.targets:
+        raise UserError(f"{folder / WEIGHTS} holds no lora_A or lora_B weight. Fetch the adapter again.")
+    return adapter
 
 
 def write_adapter(
@@ -83,7 +113,7 @@ def write_adapter(
     state: Mapping[str, Tensor],
     mapper: Mapper,
     config: Mapping[str, Any],
-    classes: list[str] | None,
+    classes: list[str],
     group: dist.ProcessGroup | None,
 ) -> None:
     def add_settings(folder: Path) -> None:
@@ -93,3 +123,39 @@ def write_adapter(
 
     # PEFT reads one file, however large.
     save_weights(out, state, mapper, group=group, stem=Path(WEIGHTS).stem, shard_bytes=1 << 62, finish=add_settings)
+
+
+def linear_keys(modules: Sequence[str], layer: str, rows: Sequence[int], turns: int) -> Mapper:
+    """From the adapters of `modules` to those of the one `LoraLinear` that holds them."""
+    a, b = ([f"{_PREFIX}{module}.lora_{factor}.weight" for module in modules] for factor in "AB")
+    return Mapper(concatenate(a, f"{layer}.lora_a"), concatenate(b, f"{layer}.lora_b", ratio=rows, groups=turns))
+
+
+def expert_keys(module: str, layer: str, rank: int) -> Mapper:
+    """Likewise for `LoraExperts`. PEFT's A is `[experts * rank, inputs]`, and its B `[outputs, rank * experts]`."""
+
+    def factors(key: str, stem: str, halves: int) -> Mapper:
+        def read(a: Tensor, b: Tensor) -> list[Tensor]:
+            b = b.unflatten(0, (halves, -1)).transpose(0, 1).flatten(0, 1)
+            return [a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).permute(2, 0, 1)]
+
+        def write(a: Tensor, b: Tensor) -> list[Tensor]:
+            b = b.permute(1, 2, 0).flatten(1)
+            return [a.flatten(0, 1), b.unflatten(0, (-1, halves)).transpose(0, 1).flatten(0, 1)]
+
+        keys = (f"{_PREFIX}{key}.lora_A.weight", f"{_PREFIX}{key}.lora_B.weight")
+        return Mapper(Rule(keys, (f"{stem}_lora_a", f"{stem}_lora_b"), read, write))
+
+    # PEFT wraps the module once for each weight, and the first wrapper becomes the base layer of the second.
+    return Mapper(factors(f"{module}.base_layer", f"{layer}.gate_up", 2), factors(module, f"{layer}.down", 1))
+
+
+def full_keys(copies: Sequence[str], name: str) -> Mapper:
+    """From a weight that is stored whole. PEFT gives a tied embedding and head a copy each."""
+
+    def one_of(first: Tensor, *others: Tensor) -> list[Tensor]:
+        if not all(torch.equal(first, other) for other in others):
+            raise ValueError("they differ, but the model ties them. Merge the adapter with PEFT, and give that model.")
+        return [first]
+
+    return Mapper(Rule(tuple(_PREFIX + copy for copy in copies), (name,), one_of, lambda x: [x] * len(copies)))

@@ -1,0 +1,115 @@
+"""Any transformers model behind the decoder's calling convention."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from lamella.errors import UserError
+from lamella.kernels.operators import widen
+from lamella.models.heads import LanguageHead, TokenLoss
+from lamella.seeds import derive_seed
+
+
+class TransformersModel(nn.Module):
+    """Runs `inner` with its own code, and holds its modules under their own names.
+
+    `head` is "fused" if the logits are the plain product of the last hidden states and the output embedding, "own" if
+    they are anything else, "score" for a classifier and None for the hidden states. `packs` says whether the model
+    keeps documents apart when their positions restart.
+    """
+
+    inner: Any
+
+    def __init__(self, inner: Any, head: Literal["fused", "own", "score"] | None, packs: bool) -> None:
+        super().__init__()
+        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        vars(self).update({name: vars(inner)[name] for name in shared}, inner=inner)
+        self.head_kind, self.packs = head, packs
+
+    def forward(
+        self, inputs: Tensor, *, positions: Tensor | None = None, packed: bool = True, **head_inputs: Any
+    ) -> Any:
+        self.inner.training = self.training
+        # A row of one document needs no mask: its padding comes last, where no real token looks.
+        arguments = {"input_ids": inputs, "use_cache": False, "return_dict": True}
+        if packed and positions is not None:
+            if self.packs:
+                arguments["position_ids"] = positions
+            elif (positions.diff() != 1).any():
+                raise UserError(
+                    f"{type(self.inner).__name__} would let the documents of a packed row see each other. "
+                    "Give rows of one document each."
+                )
+        if self.head_kind == "own":
+            return _score_logits(self.inner(**arguments).logits, **head_inputs)
+        hidden = self.inner.base_model(**arguments)[0]
+        if self.head_kind == "fused":
+            return LanguageHead.forward(self.inner.get_output_embeddings(), hidden, **head_inputs)
+        return hidden if self.head_kind is None else self.inner.score(hidden)
+
+
+def _score_logits(
+    logits: Tensor,
+    targets: Tensor | None = None,
+    *,
+    output: Literal["loss", "log_probs"] = "loss",
+    token_weights: Tensor | None = None,
+    max_targets: int | None = None,
+) -> Tensor | TokenLoss:
+    """What `LanguageHead` gives, from whole logits."""
+    if targets is None:
+        return logits
+    losses = F.cross_entropy(widen(logits).flatten(0, -2), targets.flatten(), reduction="none").view_as(targets)
+    if output == "log_probs":
+        return -losses
+    return TokenLoss((losses if token_weights is None else losses * token_weights).sum(), losses.detach())
+
+
+@contextmanager
+def empty_parameters() -> Iterator[None]:
+    """Parameters go to the meta device as they are made. Buffers stay real: no file holds RoPE's frequencies."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def initial_weights(model: Any, blocks: Sequence[str], units: Sequence[str], seed: int) -> Iterator[tuple[str, Tensor]]:
+    """transformers' own starting values for a model on the meta device, with one unit in memory at a time.
+
+    A unit is one of the `blocks`, or "" for all that lies outside them.
+    """
+    modules = dict(model.named_modules())
+
+    def lineage(name: str) -> list[str]:
+        parts = name.split(".") if name else []
+        return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+    def unit_of(name: str) -> str:
+        return next((each for each in lineage(name) if each in blocks), "")
+
+    for unit in units:
+        parameters = {name: parameter for name, parameter in model.named_parameters() if unit_of(name) == unit}
+        spares = {name: nn.Parameter(torch.full(empty.shape, torch.nan)) for name, empty in parameters.items()}
+        for name, parameter in parameters.items():
+            torch.utils.swap_tensors(parameter, spares[name])
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(derive_seed(seed, "initialise", unit))
+            # A module may set its children's weights anew, so they go first.
+            for name in reversed(modules):
+                if unit_of(name) == unit or name in lineage(unit):
+                    owner = next(modules[each] for each in lineage(name) if hasattr(modules[each], "_init_weights"))
+                    owner._init_weights(modules[name])
+        for name, parameter in parameters.items():
+            torch.utils.swap_tensors(parameter, spares[name])
+        for name, spare in spares.items():
+            if spare.isnan().any():
+                raise UserError(f"transformers has no starting value for {name}. Leave --from-scratch out.")
+            yield name, spare.detach()
