@@ -90,6 +90,8 @@ def _torchtitan(case):
     root = importlib.util.find_spec("torchtitan").submodule_search_locations[0]
     bare = sys.modules.setdefault("torchtitan.models.llama3", types.ModuleType("torchtitan.models.llama3"))
     bare.__path__ = [f"{root}/models/llama3"]
+    text = sys.modules.setdefault("torchtitan.hf_datasets.text_datasets", types.ModuleType("text_datasets"))
+    text.build_text_validation_dataloader = None
     llama = importlib.import_module("torchtitan.models.llama3.model.model")
 
     shape = case.shape

@@ -60,6 +60,7 @@ def test_a_flag_wins_over_the_file_and_the_resolved_config_resumes(lamella, tmp_
     assert (resolved["lr"], resolved["batch_size"], resolved["passes"][0]["name"]) == (1e-5, 2, "decay")
     assert "Resuming after step 2" in lamella("train run/config.yaml --steps 3")[2]
     assert [record["lr"] for record in read_jsonl("run/metrics.jsonl")] == [1e-5] * 3
+    assert lamella("train run.yaml --epochs 1 --out other")[0] == 0
 
 
 def test_a_file_can_name_the_users_own_objects(lamella, tmp_path):
@@ -110,6 +111,8 @@ MISTAKES = {
     "train unsafe.yaml": ["unsafe.yaml", "plain YAML"],
     "train absent.yaml": ["absent.yaml"],
     "export model --out again": ["not a run"],
+    f"{TRAIN} --policy recompute+offload --device cpu": ["needs a GPU"],
+    "plan --model model --memory 0GiB": ["--memory"],
     "tarin": ["train"],
 }
 

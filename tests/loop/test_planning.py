@@ -116,6 +116,14 @@ def test_tiling_keeps_values_and_gradients(policy):
     torch.testing.assert_close(results(), expected)
 
 
+def test_tiles_are_rebuilt_with_the_same_dropout():
+    layer, x = nn.Dropout(), torch.ones(1, 64, 4, requires_grad=True)
+    tile(layer, 8)
+    y = layer(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
 def test_many_tiles_do_not_add_rounding_error():
     layer = nn.Linear(4, 4).bfloat16()
     tile(layer, 1)

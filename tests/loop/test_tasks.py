@@ -168,6 +168,26 @@ def test_samples_are_transformers_greedy_replies(model, tmp_path):
     assert records[-1]["samples"][0]["reply"] == expected != records[0]["initial_samples"][0]["reply"]
 
 
+class Draws(lamella.Task):
+    def inputs(self, model, batch, state):
+        self.drawn = torch.rand(()).item()
+        return lamella.Inputs((batch["input_ids"],))
+
+    def loss(self, outputs, batch, state):
+        return lamella.Loss(outputs.sum(), 1)
+
+
+def draw_on_each_stage(model, folder):
+    task = Draws()
+    lamella.Trainer(model, chat_rows(2), task, out=folder, parallel="pp=2", steps=1, **QUIET).fit()
+    return task.drawn
+
+
+def test_all_stages_draw_the_same_random_inputs(model, tmp_path):
+    first, last = run_ranks(2, draw_on_each_stage, model, tmp_path)
+    assert first == last
+
+
 JOBS = {"dpo": PAIRS, "classify": LABELLED, "embed": MATCHES}
 
 

@@ -305,3 +305,43 @@ def test_a_chosen_step_is_profiled(tmp_path):
 def test_a_loss_of_the_wrong_kind_is_explained(tmp_path):
     with pytest.raises(lamella.UserError, match=r"lamella\.Loss"):
         fit(tmp_path, task=lambda outputs, batch: outputs.sum())
+
+
+def test_a_module_keeps_its_frozen_statistics_and_can_be_evaluated_first(tmp_path):
+    net = nn.Sequential(nn.BatchNorm1d(4).eval(), Net())
+    net.register_buffer("turns", torch.tensor([1j]))
+    lamella.evaluate(net, points(), squared_error, device="cpu")
+    fit(tmp_path, net, steps=2, dtype="bfloat16")
+    assert (net[0].running_mean.dtype, net[0].running_mean.any(), net.turns.item()) == (torch.float32, False, 1j)
+
+
+def test_evaluations_are_recorded_around_a_release(tmp_path):
+    trainer = lamella.Trainer(Net, points(), squared_error, out=tmp_path, steps=2, eval_data=points(2), eval_every=1)
+    for _ in trainer.steps():
+        with trainer.released():
+            pass
+    assert ["eval_loss" in record for record in read_jsonl(tmp_path / "metrics.jsonl")] == [True, True]
+
+
+def test_a_hugging_face_model_takes_a_loss_function(model, tmp_path):
+    def loss(logits, batch):
+        total = F.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="sum")
+        return lamella.Loss(total, (batch["targets"] != -100).sum())
+
+    own, built_in = (
+        fit(tmp_path / str(at), model, chat_rows(9), task, steps=1)[0] for at, task in enumerate((loss, "sft"))
+    )
+    assert (own["loss"], own["grad_norm"]) == pytest.approx((built_in["loss"], built_in["grad_norm"]), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        ({"task": "sft"}, "a task of your own"),
+        ({"data": iter(points())}, "__len__"),
+        ({"dtype": "bfloat16", "optimizer": lambda model, _: torch.optim.SGD(model.stages[0].parameters())}, "float32"),
+    ],
+)
+def test_a_mismatch_of_objects_is_explained(tmp_path, arguments, remedy):
+    with pytest.raises(lamella.UserError, match=remedy):
+        fit(tmp_path, **arguments)

@@ -27,6 +27,8 @@ class Footprint:
     """Of the forward pass."""
     tileable: float = 0
     """The part of `kept["keep"]` and of `working` together that belongs to layers that can be tiled."""
+    fixed: Mapping[Mode, float] = field(default_factory=dict)
+    """Kept for each microbatch, whatever the number of its rows."""
 
 
 @dataclass(frozen=True)

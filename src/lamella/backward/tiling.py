@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from lamella.backward.replay import RandomState
 from lamella.errors import UserError
 
 
@@ -14,7 +15,7 @@ def tile(module: nn.Module, tokens: int) -> None:
     """Make `module` take `[..., length, features]` in tiles of at most `tokens` tokens, in place.
 
     Only its input is kept, and the backward pass rebuilds one tile at a time, so its inner activations never exist
-    for more than a tile. The module must be deterministic, and must not mix tokens: an MLP, say.
+    for more than a tile. The module must not mix tokens: an MLP, say.
     """
     if tokens < 1:
         raise UserError(f"A tile holds at least one token, not {tokens}.")
@@ -37,6 +38,8 @@ class _Tiled(torch.autograd.Function):
             "enabled": torch.is_autocast_enabled(x.device.type),
             "dtype": torch.get_autocast_dtype(x.device.type),
         }
+        ctx.devices = [] if x.is_cpu else [x.device]
+        ctx.random = RandomState(ctx.devices)
         ctx.save_for_backward(x)
         return torch.cat([layer(part[None])[0] for part in x.flatten(0, -2).split(tokens)]).view(*x.shape[:-1], -1)
 
@@ -47,6 +50,8 @@ class _Tiled(torch.autograd.Function):
         grad_x = x.new_empty(x.shape)
         # Summed in bf16, the error would grow with the number of tiles.
         sums = [torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32)) for p in ctx.parameters]
+        now = RandomState(ctx.devices)
+        ctx.random.restore()
         for part, grad_part, out in zip(*(t.flatten(0, -2).split(ctx.tokens) for t in (x, grad, grad_x)), strict=True):
             part = part[None].detach().requires_grad_()
             with torch.enable_grad(), torch.autocast(x.device.type, **ctx.autocast):
@@ -55,4 +60,5 @@ class _Tiled(torch.autograd.Function):
             out.copy_(found[0][0])
             for total, term in zip(sums, found[1:], strict=True):
                 total += term
+        now.restore()
         return None, None, grad_x, *sums

@@ -31,6 +31,8 @@ def parse(kind: type[T], command: str, arguments: Sequence[str]) -> T:
     names = sorted(kind.model_fields, key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
     flags: Any = dataclasses.make_dataclass("Flags", [_flag(name, kind.model_fields[name]) for name in names])
     given = vars(tyro.cli(flags, args=arguments, prog=f"lamella {command} [OPTIONS.yaml]", description=kind.__doc__))
+    if given.get("steps") or given.get("epochs"):  # Either flag replaces the file's length, however that is given.
+        values = {name: value for name, value in values.items() if name not in ("steps", "epochs")}
     for name, value in given.items():
         if value is not None:
             values[name] = _structure(name, value) if name in _STRUCTURED else value

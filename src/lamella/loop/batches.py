@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,13 +24,17 @@ class Share:
     rows: list[int]
     """Which rows of the data set it holds. With none it is a filler, run only to keep the ranks in step."""
     tokens: int
+    seed: int
+    """For the step's random numbers on this replica."""
 
     def to(self, device: torch.device) -> "Share":
         def send(tensor: Tensor) -> Tensor:
             # Only a copy from pinned memory lets the host run on.
-            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+            if tensor.is_cpu and device.type == "cuda":
+                return tensor.pin_memory().to(device, non_blocking=True)
+            return tensor.to(device)
 
-        return Share(tree_map_only(Tensor, send, self.batch), self.rows, self.tokens)
+        return replace(self, batch=tree_map_only(Tensor, send, self.batch))
 
 
 @dataclass
@@ -59,13 +63,13 @@ class Feed(Dataset[list[Share]]):
             yield [share.to(device) for share in shares]
 
     def _share(self, step: int, rows: list[int]) -> Share:
+        items = [self._seeded_item(step, row) for row in rows]
         if hasattr(self.dataset, "blank"):
             # Blank rows keep every microbatch at one shape, so nothing is compiled twice.
-            items = [self.dataset[row] for row in rows] + [self.dataset.blank()] * (self.micro_batch_size - len(rows))
-        else:
-            items = [self._seeded_item(step, row) for row in rows or [0]]
-        batch = _collate(self.dataset, items)
-        return Share(self.prepare(batch), rows, _count_tokens(batch, len(rows)) if rows else 0)
+            items += [self.dataset.blank()] * (self.micro_batch_size - len(rows))
+        batch = _collate(self.dataset, items or [self._seeded_item(step, 0)])
+        tokens = _count_tokens(batch, len(rows)) if rows else 0
+        return Share(self.prepare(batch), rows, tokens, derive_seed(self.seed, "step", step, self.data_rank))
 
     def _seeded_item(self, step: int, row: int) -> Any:
         """Random augmentation then survives a restart, and does not depend on which rank reads the row."""
@@ -83,7 +87,9 @@ def longest_row(dataset: Any) -> Any:
 
 
 def _collate(dataset: Any, items: list[Any]) -> Any:
-    return getattr(dataset, "collate", default_collate)(items)
+    batch = getattr(dataset, "collate", default_collate)(items)
+    # transformers' collators give a mapping that pytrees do not look into.
+    return dict(batch) if isinstance(batch, Mapping) else batch
 
 
 def mean_context(dataset: Any) -> float:

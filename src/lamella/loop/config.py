@@ -70,6 +70,10 @@ class ModelConfig(LoraOptions, Options):
     """How closely DPO holds the model to the one that it began from."""
     temperature: Annotated[float, Field(gt=0)] = 0.05
     """Divides the cosines in the embedding task's loss."""
+    balancing_loss: NonNegative | None = None
+    """The weight of the loss that evens the experts' load. By default the config's, if it sets output_router_logits."""
+    balancing_bias: NonNegative | None = None
+    """Even the experts' load by a bias on their choice that moves so far a step. transformers ignores the bias."""
     from_scratch: bool = False
     """Initialise the model from its config, without reading weights."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -236,8 +240,8 @@ def flag(name: str) -> str:
 
 def parse_bytes(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]+)", text.strip().lower())
-    if match is None or match[2] not in _BYTES:
-        raise UserError("Write a size with its unit, such as 40GiB or 500MB.")
+    if match is None or match[2] not in _BYTES or float(match[1]) * _BYTES[match[2]] < 1:
+        raise UserError("Write a size above zero with its unit, such as 40GiB or 500MB.")
     return int(float(match[1]) * _BYTES[match[2]])
 
 

@@ -149,7 +149,7 @@ class RankCosts:
 
     def _block(self, block: Footprint, weights: Weights, share: float, tiled: float, summed: bool) -> BlockCost:
         hardware = self.hardware
-        kept = {mode: share * size for mode, size in block.kept.items()}
+        kept = {mode: share * size + block.fixed.get(mode, 0) / self.layout.ep for mode, size in block.kept.items()}
         working, forward = share * block.working, share * block.flops / hardware.flops
         gradients = weights.trainable * self.work.itemsize
         rebuild: dict[Mode, float] = {

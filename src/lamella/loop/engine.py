@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from lamella.backward.tiling import tile
 from lamella.data import Order
 from lamella.errors import UserError
 from lamella.loop.adjoints import BlockRuntime
+from lamella.loop.balancing import Balancing
 from lamella.loop.batches import Feed, Share, longest_row
 from lamella.loop.config import JobConfig
 from lamella.loop.hardware import avoid_fragmentation, describe_hardware
@@ -20,12 +21,16 @@ from lamella.loop.job import Job
 from lamella.loop.planning import describe_work, require_fit
 from lamella.loop.task import Loss
 from lamella.parallel import Mesh, Microbatch, ParallelModel
+from lamella.seeds import derive_seed
 
 
 class Engine:
-    """Builds this rank's part of the job's model, fits it to the memory, and loads its weights."""
+    """Builds this rank's part of the job's model, fits it to the memory, and loads its weights.
 
-    def __init__(self, job: Job[JobConfig], mesh: Mesh) -> None:
+    When `stack` closes, the model's blocks are given back as they were.
+    """
+
+    def __init__(self, job: Job[JobConfig], mesh: Mesh, stack: ExitStack | None = None) -> None:
         self.config, self.task, self.provider, self.mesh = job.config, job.task, job.provider, mesh
         on_gpu = mesh.device.type == "cuda"
         self.dtype = job.dtype(on_gpu)
@@ -55,6 +60,8 @@ class Engine:
             seed=self.config.seed,
             mesh=mesh,
         )
+        if stack is not None:
+            stack.callback(self.blocks.remove)
         self.model = ParallelModel(
             model,
             plan,
@@ -64,8 +71,10 @@ class Engine:
             accumulate=self.memory.microbatches > 1,
         )
         self.provider.load(self.model)
+        self.balancing = Balancing(model, self.model, self.task)
         for stage in self.model.stages:
-            stage.train()
+            if not stage.training:  # Otherwise the parts that its author has put in eval mode stay so.
+                stage.train()
         self.task.start(self, job.datasets)
 
     def feed(self, dataset: Any, *, shuffle: bool) -> Feed:
@@ -84,11 +93,15 @@ class Engine:
 
     def run(self, shares: Sequence[Share], finish: Callable[[Any, Share, dict[str, Any]], Tensor], train: bool) -> None:
         """Run the microbatches. Where the outputs appear, `finish(outputs, share, state)` gives what to minimise."""
+        # The stages of a pipeline must draw the same random inputs, but different dropout masks.
+        torch.manual_seed(shares[0].seed)
         microbatches = []
         for share in shares:
             state: dict[str, Any] = {}
             inputs = self.task.inputs(self.model.stages[0], share.batch, state)
-            microbatches.append(Microbatch(inputs.args, inputs.kwargs, partial(finish, share=share, state=state)))
+            kwargs = inputs.kwargs | (self.balancing.inputs(share, inputs) if train else {})
+            microbatches.append(Microbatch(inputs.args, kwargs, partial(finish, share=share, state=state)))
+        torch.manual_seed(derive_seed(shares[0].seed, "stage", self.mesh.index("pp")))
         self.model.run(microbatches, train=train)
 
     def compute_loss(self, shares: Sequence[Share], train: bool) -> Tensor:

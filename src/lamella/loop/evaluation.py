@@ -1,6 +1,7 @@
 """A model's loss on data."""
 
 import math
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -21,9 +22,9 @@ def evaluate(model: Any, data: Any, task: Any = None, **options: Any) -> dict[st
 
 
 def _evaluate_on_this_rank(job: Job[JobConfig]) -> dict[str, Any]:
-    with job.running() as mesh:
+    with job.running() as mesh, ExitStack() as stack:
         dataset = job.datasets[-1]
-        results = Engine(job, mesh).evaluate(dataset)
+        results = Engine(job, mesh, stack).evaluate(dataset)
     rows = sum(source.kept for source in dataset.report.sources) if isinstance(dataset, TokenRows) else len(dataset)
     if isinstance(job.task, LanguageModelling):
         perplexity = math.inf if results["loss"] > 700 else math.exp(results["loss"])

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from lamella.errors import UserError
 from lamella.loop.config import parse_bytes
 
 
@@ -45,6 +46,8 @@ def describe_hardware(device: str | torch.device, memory: str | None) -> Hardwar
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         sharers = -(-ranks // torch.cuda.device_count())
         hardware = Hardware(True, memory=(free + cached) / sharers, host_memory=host, flops=650e12, bandwidth=3e12)
+    if memory is None and not hardware.memory:
+        raise UserError("Give the size of the GPU to plan for, such as --memory 80GiB.")
     return hardware if memory is None else replace(hardware, memory=parse_bytes(memory))
 
 

@@ -84,6 +84,8 @@ class Job(Generic[Config]):
     def datasets(self: "Job[JobConfig]") -> list[Any]:
         """The data set, followed by the held-out one if there is one."""
         data, held_out = (_data(self.object(name)) for name in _DATA_OBJECTS)
+        if data is None:
+            raise UserError("There is no data. Name at least one file with --data.")
         if not _is_tokenized_by_us(data):
             if self.config.eval_fraction or _is_tokenized_by_us(held_out):
                 raise UserError("With a data set of your own, give the held-out part as a data set too, in eval_data.")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from lamella.errors import UserError
 from lamella.loop.documents import DocumentTask, spans
 from lamella.loop.metrics import Mean
 from lamella.loop.sampling import sample_replies
@@ -24,6 +25,11 @@ class LanguageModelling(Task):
         self.metrics = {f"loss/{name}": mean for name, mean in self._source_losses.items()}
 
     def prepare(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(batch, dict) or not {"input_ids", "targets"} <= batch.keys():
+            raise UserError(
+                "The sft task needs input_ids and targets (each position's next token, or -100). Give input_ids and "
+                "labels as lists, or a task of your own: a loss function or, to predict, lamella.Task."
+            )
         return batch | {"target_count": int((batch["targets"] != -100).sum())}
 
     def inputs(self, model: nn.Module, batch: dict[str, Any], state: dict[str, Any]) -> Inputs:

@@ -109,6 +109,8 @@ def _candidates(costs: RankCosts, micro_batch_size: int | None) -> Iterator[Memo
     ladder = [policy for policy in LADDER if hardware.is_gpu or not policy.offload] if update else LADDER[:1]
     if update and update.policy != "auto":
         ladder = [Policy.parse(update.policy)]
+        if ladder[0].offload and not hardware.is_gpu:
+            raise UserError(f"--policy {update.policy} needs a GPU to offload from. Use recompute.")
     offloads = [False, True] if update and hardware.is_gpu and update.optimizer in _OFFLOADING_OPTIMIZERS else [False]
     tiles = [None, _TILE_TOKENS] if update and work.footprint.tileable and layout.tp == layout.pp == 1 else [None]
 
@@ -175,4 +177,5 @@ def explain_misfit(plan: MemoryPlan, work: Workload, config: ModelConfig, hardwa
     return (
         f"The job does not fit in {gib(hardware.memory)}: even the leanest plan needs {gib(plan.peak_bytes)} "
         f"({where}). It would with {', or '.join(remedies)}."
+        + ("" if config.memory else " To try all the same, give a larger --memory.")
     )

@@ -61,7 +61,7 @@ def _predict_on_this_rank(
             sinks.append(lambda result: print(json.dumps(result, ensure_ascii=False), file=file))
         # Packing reorders the rows. They wait on disk, since embeddings would soon fill the memory.
         spool = stack.enter_context(tempfile.TemporaryFile())
-        places = _run(Engine(job, mesh), job.datasets[0], spool)
+        places = _run(Engine(job, mesh, stack), job.datasets[0], spool)
         for result in _in_order(job, spool, places) if mesh.is_main else ():
             for sink in sinks or [kept.append]:
                 sink(result)

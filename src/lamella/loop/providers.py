@@ -81,7 +81,11 @@ class ModuleProvider(ModelProvider):
             raise UserError(
                 "The model has parameters on the meta device. Give a ModelProvider whose `load` fills them."
             )
-        return model.to(dtype)
+        for module in model.modules():
+            # Running statistics and RoPE's frequencies would not survive bfloat16.
+            if not isinstance(module, nn.modules.batchnorm._BatchNorm) and not hasattr(module, "inv_freq"):
+                module._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, recurse=False)
+        return model
 
     @property
     def identity(self) -> dict[str, Any]:

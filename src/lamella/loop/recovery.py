@@ -53,7 +53,10 @@ class Recovery:
         extra = {self._task_key: self._engine.task.state_dict()} if self._engine.model.reports else {}
         extra |= self._engine.blocks.state_dict()
         self._folder.sync()
-        self._store.save(step, self._weights(), self._optimizer, extra=extra)
+        # Writing in the background takes a second copy of what is on the host already, for which there may be no room.
+        plan, on_cpu = self._engine.memory, self._engine.mesh.device.type == "cpu"
+        crowded = plan.offload_optimizer or (on_cpu and 2 * plan.peak_bytes > plan.budget_bytes)
+        self._store.save(step, self._weights(), self._optimizer, extra=extra, background=not crowded)
         self._saved_at = time.monotonic()
 
     @property

@@ -57,20 +57,22 @@ class Task:
         return batch
 
     def inputs(self, model: nn.Module, batch: Any, state: dict[str, Any]) -> Inputs:
-        """By default: the entries that `forward` names, or the whole batch if it names `batch`, or the first entry.
+        """By default: the whole batch if `forward` names `batch`, or else the entries that it names.
 
-        Floating-point inputs are cast to the model's dtype.
+        If these leave its first argument open, that gets the batch's first entry. Floats take the model's dtype.
         """
-        names = inspect.signature(type(model).forward).parameters
+        names = list(inspect.signature(type(model).forward).parameters)
         dtype = next((parameter.dtype for parameter in model.parameters()), torch.float32)
         batch = _cast_floats(batch, dtype)
         if "batch" in names or isinstance(batch, Tensor):
             return Inputs((batch,))
         if not isinstance(batch, Mapping):
             return Inputs((batch[0],))
-        if named := {name: value for name, value in batch.items() if name in names}:
+        named = {name: value for name, value in batch.items() if name in names}
+        first = next(iter(batch))
+        if first in named or names[1] in named:
             return Inputs(kwargs=named)
-        return Inputs((next(iter(batch.values())),))
+        return Inputs((batch[first],), named)
 
     def loss(self, outputs: Any, batch: Any, state: dict[str, Any]) -> Loss:
         raise NotImplementedError(f"{type(self).__name__} must define loss(outputs, batch, state).")

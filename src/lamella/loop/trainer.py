@@ -25,7 +25,6 @@ from lamella.loop.release import parked_on_host
 from lamella.loop.signals import deferred_signals
 from lamella.loop.trackers import Trackers
 from lamella.loop.update import Update
-from lamella.seeds import derive_seed
 from lamella.state import Checkpoints, RunFolder
 
 E = TypeVar("E", bound=events.Event)
@@ -81,7 +80,6 @@ class Trainer:
     @contextmanager
     def released(self) -> Iterator[None]:
         """Between two steps, move the model and the optimizer off the GPU for the length of a `with` block."""
-        self._journal.flush()
         getattr(self.optimizer, "release_buffers", lambda: None)()
         tensors = [parameter for _, parameter in self.engine.model.named_parameters()]
         tensors += [buffer for stage in self.engine.model.stages for buffer in stage.buffers()]
@@ -95,12 +93,11 @@ class Trainer:
         for hook in self._before_step:
             hook(step)
         self._emit(events.StepStarted(step))
-        mesh = self.engine.mesh
-        torch.manual_seed(derive_seed(self.config.seed, "step", step, mesh.data_rank, mesh.index("pp")))
 
         statistics = self.engine.compute_loss(shares, train=True)
         self._emit(events.GradientsReady(step))
         norms = self._update.apply(step, weight=statistics[1])
+        self.engine.balancing.step(norms)
 
         self._journal.add(step, self._update.lr, statistics, norms, self.engine.blocks.report())
         self._emit(events.StepEnded(step))
@@ -151,8 +148,7 @@ class Trainer:
         if (saved := self._checkpoints.latest() or 0) > self.total_steps:
             raise UserError(f"{config.out} is already at step {saved}. Ask for more --steps, or choose another --out.")
 
-        self.engine = Engine(job, mesh)
-        stack.callback(self.engine.blocks.remove)
+        self.engine = Engine(job, mesh, stack)
         self._feed = self.engine.feed(job.datasets[0], shuffle=True)
         self._update = Update(job, self.engine, self.total_steps)
         resolved = config.portable() | {"lr": self.optimizer.param_groups[0]["initial_lr"]}

@@ -53,6 +53,11 @@ def _optimizer(job: Job[RunConfig], config: RunConfig, engine: Engine, total_ste
         optimizer = provider(engine.model, total_steps)
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise UserError(f"The optimizer provider {config.optimizer} gave no torch.optim.Optimizer.")
+        if engine.dtype != torch.float32 and type(optimizer).__module__.startswith("torch.optim"):
+            raise UserError(
+                f"torch's {type(optimizer).__name__} would round small bfloat16 updates away. "
+                "Give --dtype float32, or use an optimizer of lamella.optim."
+            )
         return optimizer
     return create_optimizer(
         config.optimizer,

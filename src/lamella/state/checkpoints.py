@@ -87,8 +87,12 @@ class Checkpoints:
         state: Mapping[str, Tensor],
         optimizer: Optimizer | None = None,
         extra: Mapping[str, Any] | None = None,
+        *,
+        background: bool = True,
     ) -> None:
         """Copy everything to the host and return; a thread writes it. Its error is raised by the next call.
+
+        Without `background` it returns once all is written, and does not copy what is on the host already.
 
         The keys of `extra` are merged over the ranks, the lowest rank first, and every rank gets all of them back.
         """
@@ -117,12 +121,14 @@ class Checkpoints:
                 record[key] |= part
         owners = share_out(pieces, self._team)
         copies = {
-            name: Piece(data.to("cpu", copy=True, memory_format=torch.contiguous_format), box)
+            name: Piece(data.to("cpu", copy=background, memory_format=torch.contiguous_format), box)
             for name, (data, box) in pieces.items()
             if self._team.rank in owners[name]
         }
         self.__dict__.pop("_newest", None)
         self._pending = self._thread.submit(self._write, step, copies, record)
+        if not background:
+            self.wait()
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its error."""
