@@ -4,12 +4,11 @@
     python benchmarks/spmd_overhead.py
 
 One process plays a rank of a fake tensor-parallel group. The model is the same text for both libraries, and the cases
-take turns in random order, so that they meet the same machine. Times are medians of CPU time.
+take turns in random order, so that they meet the same machine. Each time is the least CPU time of any round.
 """
 
 import argparse
 import random
-import statistics
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -105,10 +104,10 @@ def main() -> None:
         for _ in range(options.rounds):
             for name, (step, context) in random.sample(list(cases.items()), len(cases)):
                 times[name].append(time_steps(step, context()))
-    medians = {name: statistics.median(found) for name, found in times.items()}
+    fastest = {name: min(found) for name, found in times.items()}
     print(f"torch {torch.__version__}, {options.layers} layers of width {options.width}")
-    for name, seconds in medians.items():
-        unchecked = medians[f"{name.split(',')[0]}, off"]
+    for name, seconds in fastest.items():
+        unchecked = fastest[f"{name.split(',')[0]}, off"]
         print(f"{name:26}{seconds * 1e3:8.2f} ms{seconds / unchecked:7.2f} times its own unchecked step")
 
 

@@ -80,7 +80,9 @@ def test_gated_mlp_as_tensor_parallelism_cuts_it():
 
 
 def test_no_kernel_is_left_out():
-    assert set(kernels.__all__) - set(CASES) <= {"use_backend", "fp8_linear"}
+    """`sum_of_squares` has its rule one level down, where its iterable has become a list."""
+    without = {name for name in kernels.__all__ if not hasattr(getattr(kernels, name), "spmd_typecheck")}
+    assert without <= {"sum_of_squares", "use_backend"}
 
 
 def test_fp8_linear_rule():

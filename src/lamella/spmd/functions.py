@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch.autograd import Function
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lamella.spmd import report, rules, state
 from lamella.spmd.inference import WHOLE, infer
@@ -70,7 +71,7 @@ def _as_local(checker: "Checker", call: Call) -> Any:
 
 
 def _by_decomposition(reference: Callable[..., Any], checker: "Checker", call: Call) -> Any:
-    # On copies and with its own random numbers, so that the real call never knows.
+    # On copies, with its own random numbers and unseen by selective recompute, so that the real call never knows.
     def copied(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             with checker.pause():
@@ -80,7 +81,7 @@ def _by_decomposition(reference: Callable[..., Any], checker: "Checker", call: C
         return value
 
     devices = {tensor.device for tensor in tensors_in(call.args) if tensor.is_cuda}
-    with torch.random.fork_rng(devices), checker.inside_function(), torch.no_grad():
+    with torch.random.fork_rng(devices), _disable_current_modes(), checker.inside_function(), torch.no_grad():
         expected = reference(*map(copied, call.args), **call.kwargs)
     with checker.pause():
         result = call.run()
