@@ -62,7 +62,8 @@ class Task:
         If these leave its first argument open, that gets the batch's first entry. Floats take the model's dtype.
         """
         names = list(inspect.signature(type(model).forward).parameters)
-        dtype = next((parameter.dtype for parameter in model.parameters()), torch.float32)
+        dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+        dtype = min(dtypes, key=lambda each: each.itemsize, default=torch.float32)
         batch = _cast_floats(batch, dtype)
         if "batch" in names or isinstance(batch, Tensor):
             return Inputs((batch,))
