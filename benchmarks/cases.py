@@ -48,8 +48,9 @@ class Case:
     """The fewest blocks that the peers must recompute to fit."""
     documents: tuple[int, int] | None = None
     """The range of the documents' lengths. Without it each row is one document."""
-    warm_steps: int = 3
-    timed_steps: int = 7
+    # A card takes about a second to settle at its power limit, and is faster until then.
+    warm_steps: int = 6
+    timed_steps: int = 12
 
     def shrunk(self):
         """The same blocks and batch, so the same compiled code, in a model that is quick to build."""
@@ -78,13 +79,13 @@ class Case:
 
 
 CASES = {
-    "135m": Case(SMOLLM2_135M, 16, 2048, ("liger-compiled", "torchtitan")),
+    "135m": Case(SMOLLM2_135M, 16, 2048, ("liger-compiled", "torchtitan"), warm_steps=12, timed_steps=25),
     "1b": Case(LLAMA_1B, 8, 2048, ("liger-compiled", "torchtitan")),
     "sft": Case(LLAMA_1B, 4, 4096, ("liger", "liger-compiled"), documents=(50, 4000)),
     "8b-lora": Case(LLAMA_8B, 2, 2048, ("liger-compiled",), {"lora_rank": 16}),
     "moe": Case(QWEN3_MOE_8_LAYERS, 4, 4096, ("liger-compiled",)),
-    "8b-fp8": Case(LLAMA_8B, 1, 8192, (), {"fp8": True}, timed_steps=5),
-    "8b": Case(LLAMA_8B, 1, 8192, ("torchtitan",), recomputed=6, timed_steps=5),
+    "8b-fp8": Case(LLAMA_8B, 1, 8192, (), {"fp8": True}, warm_steps=3, timed_steps=5),
+    "8b": Case(LLAMA_8B, 1, 8192, ("torchtitan",), recomputed=6, warm_steps=3, timed_steps=5),
     "8b-131k": Case(LLAMA_8B, 1, 131_072, warm_steps=1, timed_steps=1),
     "14b": Case(QWEN3_14B, 1, 4096, warm_steps=1, timed_steps=2),
     # A rehearsal that runs on a CPU.

@@ -25,7 +25,7 @@ def shape(folder, name):
 
 def test_less_memory_gives_leaner_and_slower_plans(tmp_path):
     model = shape(tmp_path, "8b")
-    plans = [lamella.loop.plan(model, seq_len=8192, batch_size=1, memory=f"{size}GiB") for size in (140, 80, 65, 40)]
+    plans = [lamella.loop.plan(model, seq_len=8192, batch_size=1, memory=f"{size}GiB") for size in (140, 74, 65, 40)]
     assert all(plan["fits"] and plan["peak_bytes"] < plan["budget_bytes"] for plan in plans)
     assert [plan["breakdown"]["parameters"] for plan in plans] == [2 * 8_030_261_248] * 4
     assert set(plans[0]["policies"]) == {"keep"}

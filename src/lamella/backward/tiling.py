@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from lamella.backward.replay import RandomState
 from lamella.errors import UserError
+from lamella.spmd import register_decomposition
 
 
 def tile(module: nn.Module, tokens: int) -> None:
@@ -62,3 +63,6 @@ class _Tiled(torch.autograd.Function):
                 total += term
         now.restore()
         return None, None, grad_x, *sums
+
+
+register_decomposition(_Tiled, lambda layer, tokens, x, *parameters: layer(x))
