@@ -6,6 +6,7 @@ import torch
 from lamella import kernels, spmd
 from lamella.backward.boundary import Boundary
 from lamella.backward.events import Events
+from lamella.backward.tiling import _Tiled
 from tests.support.ranks import run_ranks
 
 
@@ -62,6 +63,7 @@ CASES = {
         lambda: (randn(2, 4).bfloat16(), randn(2, 4).bfloat16().float()),
         ["target={shard: S(1)}"],
     ),
+    "tiled": (lambda x: _Tiled.apply(torch.tanh, 3, x), lambda: (randn(2, 4, 6),), ["S(1)"]),
     "tap": (tap, lambda: (randn(2, 4),), ["S(1)", "P"]),
 }
 
