@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from transformers import AutoConfig
 
 from lamella import Loss, ModelProvider, UserError, spmd
 from lamella.loop.check_shrink import shrunken_layout
@@ -43,7 +44,7 @@ def test_a_large_model_on_a_large_layout_is_checked_from_its_config_alone(tmp_pa
     tiny_config(**SEVENTY_BILLION).save_pretrained(tmp_path)
     report = check(tmp_path, parallel="tp=8,pp=16", pipeline_schedule="zbv")
     assert report.ok, str(report)
-    assert report.layout == Layout(tp=2, pp=2)
+    assert (report.layout, report.training_mode) == (Layout(tp=2, pp=2), True)
     assert {"loss", "embed.weight", "blocks.3.mlp.down.weight", "head.weight"} <= report.errors.keys()
     assert 0 < max(report.errors.values()) < 1e-5
     assert json.loads((tmp_path / "config.json").read_text())["hidden_size"] == 8192
@@ -54,6 +55,21 @@ def test_with_the_users_data(tmp_path):
     report = check(model, write_jsonl(tmp_path / "chats.jsonl", chat_rows(12)), parallel="cp=2", seq_len=65)
     assert report.ok, str(report)
     assert "types      ok" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        (lambda: AutoConfig.for_model("qwen3_moe", output_router_logits=True), {"parallel": "dp=2,ep=2"}),
+        (lambda: AutoConfig.for_model("qwen2"), {"parallel": "tp=2", "lora_rank": 4}),
+        (lambda: AutoConfig.for_model("gpt2"), {"parallel": "fsdp=2"}),
+    ],
+    ids=["experts", "lora", "transformers"],
+)
+def test_other_kinds_of_model_at_their_usual_sizes(tmp_path, config, options):
+    config().save_pretrained(tmp_path)
+    report = check(tmp_path, **options)
+    assert report.ok, str(report)
 
 
 class WithoutTheSum(ModelProvider):

@@ -32,17 +32,20 @@ def _smallest_factor(number: int) -> int:
 
 def write_shrunken_model(provider: Any, folder: Path, layout: Layout, keep_vocabulary: bool) -> None:
     """Write a narrow, shallow transformers config with the same heads, experts and options, and copy the tokenizer."""
-    config = copy.deepcopy(provider.hugging_face_config)
-    heads, layers = config.num_attention_heads, min(config.num_hidden_layers, 2 * layout.pp)
-    sizes = {
-        "hidden_size": heads * HEAD_DIM,
+    whole = copy.deepcopy(provider.hugging_face_config)
+    config = whole.get_text_config()
+    width = getattr(config, "num_attention_heads", 4) * HEAD_DIM
+    layers = min(config.num_hidden_layers, 2 * layout.pp)
+    sizes: dict[str, Any] = {
+        "hidden_size": width,
         "head_dim": HEAD_DIM,
+        "rotary_dim": HEAD_DIM,
         "intermediate_size": 24 * layout.tp,
         "moe_intermediate_size": 8 * layout.tp,
         "num_hidden_layers": layers,
         "sliding_window": 5,
         # Wide enough for attention to be far from uniform, which would hide a token that is in the wrong place.
-        "initializer_range": 1 / math.sqrt(heads * HEAD_DIM),
+        "initializer_range": 1 / math.sqrt(width),
     }
     if kinds := getattr(config, "layer_types", None):
         # Each kind of layer stays, however late it first appears.
@@ -50,9 +53,9 @@ def write_shrunken_model(provider: Any, folder: Path, layout: Layout, keep_vocab
     if not keep_vocabulary:
         sizes |= {"vocab_size": ODD_VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     for name, value in sizes.items():
-        if getattr(config, name, None) is not None:
+        if getattr(config, name, None) is not None and not isinstance(getattr(type(config), name, None), property):
             setattr(config, name, value)
-    config.save_pretrained(folder)
+    whole.save_pretrained(folder)
     for pattern in TOKENIZER_FILES:
         for path in provider.folder.glob(pattern):
             if path.is_file():

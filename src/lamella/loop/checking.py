@@ -19,6 +19,7 @@ from lamella.loop.check_options import CheckConfig
 from lamella.loop.check_shrink import ODD_VOCABULARY, random_tokens, shrunken_layout, write_shrunken_model
 from lamella.loop.engine import Engine
 from lamella.loop.job import Job
+from lamella.loop.language import LanguageModelling
 from lamella.loop.providers import ModuleProvider
 from lamella.parallel import Layout, Mesh, Microbatch, launch
 from lamella.parallel.parameters import allocate
@@ -72,7 +73,7 @@ class _Reference:
     training_mode: bool
 
 
-def check(model: Any, data: Any = None, task: Any = "sft", **options: Any) -> CheckReport:
+def check(model: Any, data: Any = None, task: Any = None, **options: Any) -> CheckReport:
     """Type-check a step under the layout `parallel`, then compare its gradients on local ranks with one process.
 
     The arguments are the `Trainer`'s. A Hugging Face model is shrunk, and only its config is read. A model of your own
@@ -89,8 +90,8 @@ def check(model: Any, data: Any = None, task: Any = "sft", **options: Any) -> Ch
     rows = 2 * layout.data_size * layout.pp + 1
     options |= {"device": "cpu", "dtype": "float32", "batch_size": rows, "micro_batch_size": None, "memory": None}
     if data is None or not job.config.data:
-        if provider.vocab_size is None or job.config.task != "sft":
-            raise UserError(f"check needs --data to run {job.config.model} with the task {job.config.task}.")
+        if provider.vocab_size is None or not isinstance(job.task, LanguageModelling):
+            raise UserError("check needs --data: it can make up rows only for next-token prediction.")
         options["data"] = random_tokens(rows, ODD_VOCABULARY if shrinks else provider.vocab_size)
 
     with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
@@ -110,7 +111,7 @@ def check(model: Any, data: Any = None, task: Any = "sft", **options: Any) -> Ch
             return CheckReport(layout, type_error=str(error))
 
 
-def _job(options: Mapping[str, Any]) -> Job:
+def _job(options: Mapping[str, Any]) -> Job[CheckConfig]:
     """A job whose model is its own, even if the user gave a built one."""
     job = Job(CheckConfig, options)
     if isinstance(job.provider, ModuleProvider) and isinstance(job.provider.source, nn.Module):
@@ -121,10 +122,13 @@ def _job(options: Mapping[str, Any]) -> Job:
 def _one_process(options: Mapping[str, Any]) -> _Reference:
     with Mesh.start(Layout(), "cpu") as mesh:
         engine, shares = _start(_job(options), mesh)
-        # Layouts draw different random numbers, so a model that draws any cannot be compared in training mode.
-        before = torch.get_rng_state()
+        states: list[Tensor] = []
+        (model,) = engine.model.stages
+        model.register_forward_pre_hook(lambda *_: states.append(torch.get_rng_state()))
+        model.register_forward_hook(lambda *_: states.append(torch.get_rng_state()))
         loss = _step(engine, shares, training_mode=True)
-        if not (training_mode := torch.equal(before, torch.get_rng_state())):
+        # Layouts draw different random numbers, so a model that draws any cannot be compared in training mode.
+        if not (training_mode := all(map(torch.equal, states[::2], states[1::2]))):
             engine, shares = _start(_job(options), mesh)
             loss = _step(engine, shares, training_mode=False)
     gradients = {name: parameter.grad for name, parameter in engine.model.named_parameters()}
@@ -155,7 +159,7 @@ def _on_each_rank(options: Mapping[str, Any], reference: _Reference) -> CheckRep
     return CheckReport(mesh.layout, None, worst, reference.training_mode)
 
 
-def _start(job: Job, mesh: Mesh) -> tuple[Engine, list[Share]]:
+def _start(job: Job[CheckConfig], mesh: Mesh) -> tuple[Engine, list[Share]]:
     """The model, and this rank's microbatches of the first batch."""
     engine = Engine(job, mesh)
     # A parameter that starts at zero, like a bias or half an adapter, would hide the mistakes that involve it.
@@ -168,12 +172,12 @@ def _start(job: Job, mesh: Mesh) -> tuple[Engine, list[Share]]:
 
 
 def _step(engine: Engine, shares: list[Share], training_mode: bool) -> float:
-    for stage in engine.model.stages:
-        stage.train(training_mode)
+    for stage in () if training_mode else engine.model.stages:
+        stage.eval()
     return float(engine.compute_loss(shares, train=True)[0])
 
 
-def _check_types(job: Job, engine: Engine, share: Share) -> None:
+def _check_types(job: Job[CheckConfig], engine: Engine, share: Share) -> None:
     model = job.build_model(torch.float32)
     plan = job.provider.plan(model)
     unset = [name for name, tensor in [*model.named_parameters(), *model.named_buffers()] if tensor.is_meta]
@@ -187,7 +191,8 @@ def _check_types(job: Job, engine: Engine, share: Share) -> None:
                 buffer.zero_()
     state: dict[str, Any] = {}
     inputs = engine.task.inputs(model, share.batch, state)
-    microbatch = Microbatch(inputs.args, inputs.kwargs, lambda out: engine.task.loss(out, share.batch, state).total)
+    kwargs = inputs.kwargs | engine.balancing.inputs(share, inputs)
+    microbatch = Microbatch(inputs.args, kwargs, lambda out: engine.task.loss(out, share.batch, state).total)
     check_types(model, plan, engine.mesh, microbatch, job.config.pipeline_schedule)
 
 
