@@ -115,6 +115,27 @@ def regression(batch):
     return (batch["x"], batch["gate"]), {"operation": "mul_"}, finish
 
 
+def identities():
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(4)))
+    for layer in model:
+        nn.init.eye_(layer.weight)
+    return model
+
+
+def sequential_plan(model):
+    return Plan(blocks="")
+
+
+def small_terms(step):
+    """Each row is a term of every gradient. In bf16, 1 + 2⁻⁸ is 1."""
+    return {"x": (torch.tensor([256, 0, 1, 1, 1, 0, 1, 0]) / 256).bfloat16()[:, None].repeat(1, 2)}
+
+
+def summed(batch):
+    return (batch["x"],), {}, torch.sum
+
+
+IDENTITIES = {"model": identities, "plan": sequential_plan, "batch": small_terms, "call": summed}
 UNUSUAL = {"model": unusual, "plan": unusual_plan, "batch": points, "call": regression}
 RECOMPUTED = partial(wrapped, policy="recompute")
 OFFLOADED = partial(wrapped, policy="selective+offload")
@@ -138,13 +159,17 @@ CASES = [
 ]
 NARROW = [
     two_steps(layout, "bf16", tied, schedule=name, microbatches=3, dtype=torch.bfloat16)
-    for layout, name in [("pp=2", "dualpipev"), ("fsdp=2,pp=2", "zbv")]
+    for layout, name in [("pp=2", "zero-bubble"), ("fsdp=2,pp=2", "zbv")]
+]
+SMALL_TERMS = [
+    Case(layout, "small terms", schedule="zbv", microbatches=ROWS, steps=1, dtype=torch.bfloat16, **IDENTITIES)
+    for layout in ("pp=2", "fsdp=2,pp=2")
 ]
 
 
 @pytest.fixture(scope="module")
 def outcomes():
-    return run_cases(CASES + NARROW)
+    return run_cases(CASES + NARROW + SMALL_TERMS)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -153,8 +178,11 @@ def test_gradients_and_steps_match_one_process(outcomes, case):
 
 
 @pytest.mark.parametrize("case", NARROW, ids=str)
-def test_bf16_sums_gradients_in_fp32_and_keeps_tied_copies_equal(outcomes, case):
+def test_bf16_keeps_tied_copies_equal(outcomes, case):
     assert_replicas_equal(case, outcomes)
+
+
+@pytest.mark.parametrize("case", SMALL_TERMS, ids=str)
+def test_bf16_sums_its_microbatches_in_fp32(outcomes, case):
     for outcome in outcomes[str(case)]:
-        for name, gradient in outcome.gradients.items():
-            assert gradient.dtype == torch.float32 and not torch.equal(gradient, gradient.bfloat16().float()), name
+        assert [gradient.unique().tolist() for gradient in outcome.gradients.values()] == [[1 + 2**-6]] * 2

@@ -82,7 +82,7 @@ def timetable(schedule: Schedule, pp: int, microbatches: int, train: bool) -> tu
     queues = [deque(actions) for actions in _actions(schedule, pp, microbatches, train)]
     free_at = [0] * pp
     sent_at: dict[Transfer, int] = {}
-    events = []
+    events: list[Event] = []
     while any(queues):
         before = len(events)
         for rank, queue in enumerate(queues):

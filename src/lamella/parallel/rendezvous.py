@@ -2,6 +2,7 @@
 
 import time
 from datetime import timedelta
+from typing import Any
 from uuid import uuid4
 
 import torch.distributed as dist
@@ -14,7 +15,7 @@ def fresh_store(timeout: float) -> tuple[dist.Store, int, int]:
     restart count differs between nodes, so rank 0 makes up a prefix and tells it to each rank that asks anew.
     """
     shared, rank, world_size = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
-    store = dist.PrefixStore("lamella", shared)
+    store: Any = dist.PrefixStore("lamella", shared)
     name = uuid4().hex
     if rank == 0:
         _answer(store, name, world_size, timeout)
@@ -25,7 +26,7 @@ def fresh_store(timeout: float) -> tuple[dist.Store, int, int]:
     return dist.PrefixStore(name, store), rank, world_size
 
 
-def _answer(store: dist.Store, name: str, world_size: int, timeout: float) -> None:
+def _answer(store: Any, name: str, world_size: int, timeout: float) -> None:
     deadline, answered = time.monotonic() + timeout, 0
     store.append("asking", " ")
     store.set(f"{name}/joined", "0 ")

@@ -4,6 +4,7 @@ A collective that breaks down says only that a peer is gone or late. So a thread
 store where that rank is, and the first rank to fail leaves its reason there for the others.
 """
 
+import atexit
 import json
 import os
 import re
@@ -12,9 +13,10 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
+from types import FrameType
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -36,11 +38,8 @@ class _Beat(NamedTuple):
     number: int
     frames: list[str]
     """Where the rank is, innermost last. It is empty once the rank has left the job."""
-    seconds_there: float
-
-    @property
-    def waits(self) -> bool:
-        return bool(self.frames and _WAITING_CODE.search(self.frames[-1]))
+    seconds_there: float = 0
+    waits: bool = False
 
 
 class Watchdog:
@@ -48,13 +47,16 @@ class Watchdog:
 
     def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: float) -> None:
         # A connection serves one request at a time, and the first one may be held by a rank that waits for a key.
-        self._store = dist.PrefixStore("watchdog", store.clone())
+        self._store = dist.PrefixStore("watchdog", store.clone())  # type: ignore[attr-defined]
         self._rank, self._world_size, self._timeout = rank, world_size, timeout
         self._watched = threading.get_ident()
+        self._gave_up_at: list[str] = []
         self._stopped = threading.Event()
-        self._post(_Beat(0, ["starting"], 0))
+        self._post(_Beat(0, ["starting"]))
         self._thread = threading.Thread(target=self._watch, name="lamella watchdog", daemon=True)
         self._thread.start()
+        # A thread that is inside the store's C++ when Python shuts down aborts the process.
+        atexit.register(self.stop)
 
     def explain(self, error: BaseException | None) -> BaseException | None:
         """Tell the other ranks of this rank's error or, if it is only a consequence, return one with the cause."""
@@ -65,6 +67,7 @@ class Watchdog:
             return error
         try:
             if origin is None:
+                self._gave_up_at = _describe(list(traceback.walk_tb(error.__traceback__))[::-1])
                 return RankFailure(self._await_cause())
             self._blame(f"Rank {self._rank} failed with {type(origin).__name__}: {origin}")
         except dist.DistError:  # The store is gone too, with the node that served it.
@@ -72,15 +75,15 @@ class Watchdog:
         return origin or error
 
     def stop(self) -> None:
+        atexit.unregister(self.stop)
         self._stopped.set()
         self._thread.join(_SECONDS_OF_SILENCE)
 
     def _watch(self) -> None:
-        beat, stalls = _Beat(0, [], 0), 0
+        beat, stalls = _Beat(0, []), 0
         with suppress(dist.DistError):
             while not self._stopped.wait(_SECONDS_PER_BEAT):
-                frames, before = self._frames(), beat.seconds_there
-                beat = _Beat(beat.number + 1, frames, before + _SECONDS_PER_BEAT if frames == beat.frames else 0)
+                before, beat = beat.seconds_there, self._next_beat(beat)
                 self._post(beat)
                 if (cause := self._cause()) is not None:
                     if not self._stopped.wait(_SECONDS_TO_LEAVE):
@@ -91,11 +94,12 @@ class Watchdog:
                     stalls += 1
                     if self._store.add(f"stall {stalls}", 1) == 1:
                         self._warn()
-            self._post(_Beat(beat.number + 1, [], 0))
+            self._post(_Beat(beat.number + 1, []))
 
-    def _frames(self) -> list[str]:
-        stack = islice(traceback.walk_stack(sys._current_frames().get(self._watched)), _FRAMES_SHOWN)
-        return [f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}" for frame, line in stack][::-1]
+    def _next_beat(self, last: _Beat) -> _Beat:
+        frames = self._gave_up_at or _describe(traceback.walk_stack(sys._current_frames().get(self._watched)))
+        seconds = last.seconds_there + _SECONDS_PER_BEAT if frames == last.frames else 0
+        return _Beat(last.number + 1, frames, seconds, bool(self._gave_up_at or _WAITING_CODE.search(frames[-1])))
 
     def _post(self, beat: _Beat) -> None:
         self._store.set(f"beat {self._rank}", json.dumps(beat))
@@ -144,6 +148,11 @@ def is_consequence(error: BaseException) -> bool:
 def name_ranks(ranks: Sequence[int]) -> str:
     listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
     return f"rank{'s' * (len(ranks) > 1)} {listed}"
+
+
+def _describe(innermost_first: Iterable[tuple[FrameType, int]]) -> list[str]:
+    stack = islice(innermost_first, _FRAMES_SHOWN)
+    return [f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}" for frame, line in stack][::-1]
 
 
 def _whereabouts(beats: Sequence[_Beat]) -> str:
