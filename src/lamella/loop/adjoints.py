@@ -36,7 +36,7 @@ class BlockRuntime:
 
     def wrap(self, stage: nn.Module) -> None:
         if self._blocks or self.passes:
-            options = {"passes": self.passes, "compile": self._compile, "store": self._store}
+            options: dict[str, Any] = {"passes": self.passes, "compile": self._compile, "store": self._store}
             self.handles.append(backward.wrap(stage, list(self._policies), all_blocks=self._blocks, **options))
 
     def remove(self) -> None:

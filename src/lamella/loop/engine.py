@@ -91,7 +91,7 @@ class Engine:
             seed=self.config.seed,
         )
 
-    def run(self, shares: Sequence[Share], finish: Callable[[Any, Share, dict[str, Any]], Tensor], train: bool) -> None:
+    def run(self, shares: Sequence[Share], finish: Callable[..., Tensor], train: bool) -> None:
         """Run the microbatches. Where the outputs appear, `finish(outputs, share, state)` gives what to minimise."""
         # The stages of a pipeline must draw the same random inputs, but different dropout masks.
         torch.manual_seed(shares[0].seed)

@@ -34,7 +34,7 @@ def plan(model: Any, **options: Any) -> dict[str, Any]:
 
     def report(layout: Any, chosen: MemoryPlan) -> dict[str, Any]:
         fields = asdict(chosen) | {"policies": [str(policy) for policy in chosen.policies], "summary": chosen.summary()}
-        rate = config.batch_size * config.seq_len / fields.pop("seconds")
+        rate = config.batch_size * config.seq_len / chosen.seconds
         return {
             "fits": chosen.fits,
             "peak_bytes": chosen.peak_bytes,

@@ -46,7 +46,9 @@ class Preference(DocumentTask):
         batch = super().prepare(batch)
         tokens = torch.stack([batch["input_ids"].flatten(), batch["targets"].flatten()], dim=1).numpy()
         # A document is known by its content, whichever data set, row or rank it is in.
-        keys = [int.from_bytes(hashlib.blake2b(tokens[at], digest_size=8).digest(), signed=True) for at in spans(batch)]
+        keys = [
+            int.from_bytes(hashlib.blake2b(tokens[at].data, digest_size=8).digest(), signed=True) for at in spans(batch)
+        ]
         return batch | {
             "key": torch.tensor(keys, dtype=torch.int64),
             "reference": torch.tensor([self._reference.get(key, torch.nan) for key in keys]),

@@ -81,7 +81,7 @@ class Trainer:
     def released(self) -> Iterator[None]:
         """Between two steps, move the model and the optimizer off the GPU for the length of a `with` block."""
         getattr(self.optimizer, "release_buffers", lambda: None)()
-        tensors = [parameter for _, parameter in self.engine.model.named_parameters()]
+        tensors: list[Any] = [parameter for _, parameter in self.engine.model.named_parameters()]
         tensors += [buffer for stage in self.engine.model.stages for buffer in stage.buffers()]
         tensors += [value for state in self.optimizer.state.values() for value in state.values()]
         with parked_on_host(tensor for tensor in tensors if isinstance(tensor, Tensor)):

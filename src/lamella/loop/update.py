@@ -84,7 +84,7 @@ def _schedule(
         return provider(optimizer, total)
     if isinstance(config.schedule, str):
         warmup = int(_DEFAULT_WARMUP_FRACTION * total) if config.warmup is None else config.warmup
-        schedule = preset(config.schedule, warmup)
+        schedule = preset(config.schedule, warmup)  # type: ignore[arg-type]  # It refuses other names.
     else:
         schedule = Schedule(config.schedule)
     schedule(0, total)  # Phases that do not fit the run are refused now, not after the first step.

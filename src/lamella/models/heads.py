@@ -21,7 +21,7 @@ class LanguageHead(nn.Linear):
     def __init__(self, hidden_size: int, vocab_size: int) -> None:
         super().__init__(hidden_size, vocab_size, bias=False)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         hidden: Tensor,
         targets: Tensor | None = None,
