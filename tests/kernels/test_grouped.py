@@ -141,23 +141,26 @@ def test_the_rules_hold():
         (permute, (x,), "S(1)"),
         (combine, (rows,), "S(1)"),
         (grouped_linear, (rows, down), "S(2)"),
-        (grouped_mlp, (rows, gate_up, down, weights.flatten()), "S(2)"),
+        (grouped_mlp, (rows, gate_up, down, weights.flatten()), "S(1)"),
     ]:
         report = spmd.rulecheck(routed(kernel), (choose(4), *args))
         assert any(wanted in placement for placement in report.checked)
+    kinds = {"choices": spmd.R, "arg1": spmd.R, "arg2": spmd.S(1), "arg3": spmd.S(2), "arg4": spmd.R}
+    over_width = {name: {"shard": kind} for name, kind in kinds.items()}
+    assert spmd.rulecheck(routed(grouped_mlp), (choose(4), rows, gate_up, down, weights.flatten()), over_width).checked
     assert any("S(0)" in placement for placement in spmd.rulecheck(top_experts, (x, 2)).checked)
 
 
-def launch_all():
-    choices = top_experts(torch.randn(64, 128, dtype=torch.bfloat16), 8).new_zeros(64, 2)
+def launch_all(dtype):
+    choices = top_experts(torch.randn(64, 128, dtype=dtype), 8).new_zeros(64, 2)
     with mock.patch(
         "torch._grouped_mm", lambda a, b, ends: a.new_empty(*ends.shape[: 3 - b.ndim], len(a), b.shape[-1])
     ):
-        results(mixture(choices), operands(64, 2048, 768, dtype=torch.bfloat16))
+        results(mixture(choices), operands(64, 2048, 768, dtype=dtype))
 
 
 def test_the_kernels_compile_for_nvidia_and_amd_without_spills_or_atomics():
-    for target, kernels in compile_launches(launch_all).items():
+    for target, kernels in compile_launches(launch_all, torch.bfloat16).items():
         names = {kernel.name for kernel in kernels}
         assert names >= {"top_scores", "permute_tokens", "combine_tokens", "grouped_gate_up", "grouped_down_gradient"}
         for kernel in kernels:

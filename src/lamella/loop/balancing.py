@@ -1,16 +1,46 @@
 """Keeps the load of a model's experts even: the weights of the balancing loss, and the steps of the balancing bias."""
 
+import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lamella.errors import UserError
 from lamella.loop.batches import Share
+from lamella.loop.config import ModelConfig, RunConfig
 from lamella.loop.task import Inputs, Task
-from lamella.models import Decoder
+from lamella.models import Decoder, DecoderConfig
 from lamella.models.experts import Router
 from lamella.parallel import ParallelModel
+
+
+def set_balancing(config: Any, options: ModelConfig) -> dict[str, Any]:
+    """Write the options into a transformers config, and return what an export of the model must add to its own."""
+    loss, bias = options.balancing_loss, options.balancing_bias
+    stored = getattr(config, "router_bias_rate", 0.0)
+    if (loss or bias) and DecoderConfig.from_hugging_face(config).experts is None:
+        raise UserError(f"{options.model} has no experts to balance. Leave out --balancing-loss and --balancing-bias.")
+    if stored and bias not in (None, stored):
+        raise UserError(
+            f"The balancing bias of {options.model} is stored in steps of {stored}, so another rate would change its "
+            "routing at once. Leave out --balancing-bias."
+        )
+    if (bias or stored) and options.uses_lora:
+        raise UserError("An adapter cannot carry a balancing bias. Train the whole model, or use --balancing-loss.")
+    if loss is not None:
+        config.update({"output_router_logits": loss > 0, "router_aux_loss_coef": loss})
+    exported = {"router_bias_rate": bias} if bias else {}
+    config.update(exported)
+    if bias and isinstance(options, RunConfig) and os.environ.get("RANK", "0") == "0":
+        warnings.warn(
+            "transformers has no balancing bias for this model and ignores it, so the exported model routes as it was "
+            "trained only in Lamella. For a model that others will load, use --balancing-loss.",
+            stacklevel=1,
+        )
+    return exported
 
 
 class Balancing:
@@ -42,7 +72,7 @@ class Balancing:
         return {"balance": real * per_token * bool(share.rows)}
 
     def step(self, norms: Tensor) -> None:
-        """Move each bias one step towards an even load, unless the gradient's `norms` show that the step was skipped."""
+        """Move each bias towards an even load, unless the step was skipped for its gradient's `norms`."""
         if not self._biased:
             return
         leaves = [router.load for router in self._biased if router.load is not None]

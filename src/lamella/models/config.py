@@ -1,7 +1,7 @@
 """The shape of a decoder, and how it is read from a Hugging Face config."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lamella.errors import UserError
@@ -45,20 +45,6 @@ class DecoderConfig:
 
     def experts_of(self, layer: int) -> ExpertsConfig | None:
         return self.experts if self.experts is not None and layer in self.experts.layers else None
-
-    def balanced(self, loss_weight: float | None, bias_rate: float | None) -> "DecoderConfig":
-        """The same model with other settings for balancing its experts. None keeps a setting."""
-        given = {name: x for name, x in {"loss_weight": loss_weight, "bias_rate": bias_rate}.items() if x is not None}
-        if self.experts is None:
-            if any(given.values()):
-                raise UserError("The model has no experts to balance. Leave out --balancing-loss and --balancing-bias.")
-            return self
-        if self.experts.bias_rate and bias_rate not in (None, self.experts.bias_rate):
-            raise UserError(
-                f"The model's balancing bias is stored in steps of {self.experts.bias_rate}, so another rate would "
-                "change its routing at once. Leave out --balancing-bias."
-            )
-        return replace(self, experts=replace(self.experts, **given))  # type: ignore[arg-type]
 
     def active_mlp_weights(self, layer: int) -> int:
         """How many of the feed-forward layer's weights a token is multiplied by."""

@@ -27,11 +27,6 @@ class ExpertsConfig:
         if not 0 < self.top_k <= self.count:
             raise UserError(f"A token cannot choose {self.top_k} of {self.count} experts. Correct num_experts_per_tok.")
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What an exported config needs in order to be read back with its bias."""
-        return {"router_bias_rate": self.bias_rate} if self.bias_rate else {}
-
     def active_weights(self, hidden_size: int) -> int:
         """How many of a layer's weights a token is multiplied by."""
         shared = 3 * self.shared_width + 1 if self.shared_width else 0

@@ -1,22 +1,35 @@
 """The decoder's memory and work, counted from its config. It follows what the layers and kernels save."""
 
+from typing import Any, NamedTuple
+
 import torch
+from torch import nn
 
 from lamella.backward.footprint import Footprint, ModelFootprint
 from lamella.backward.policy import Mode
 from lamella.kernels.loss import default_chunk_tokens
-from lamella.models.config import DecoderConfig
+from lamella.kernels.permute import TILE_ROWS
 from lamella.models.decoder import Decoder
+from lamella.models.experts import Experts, MixtureOfExperts
 from lamella.models.heads import LanguageHead
 
 # The PyTorch references that a CPU runs keep the steps in between, which the kernels do not.
 _REFERENCE_FACTOR = 1.5
 
 
+class _Widths(NamedTuple):
+    """Of a feed-forward layer, in elements a token."""
+
+    kept: int
+    products: int
+    """What `selective` keeps."""
+    working: int
+
+
 def decoder_footprint(model: Decoder, length: int, on_gpu: bool) -> ModelFootprint:
     config, dtype = model.config, model.norm.weight.dtype
     row = length * dtype.itemsize
-    blocks = [_block(config, index, length, row, on_gpu) for index in range(config.layers)]
+    blocks = [_block(model, index, length, row, on_gpu) for index in range(config.layers)]
     # The final norm's input and output, the targets' share of the latter, and their gradients.
     kept = dict.fromkeys(blocks[0].kept, 2 * config.hidden_size * row)
     weight = model.head.weight if isinstance(model.head, LanguageHead) else torch.empty(0)
@@ -31,22 +44,49 @@ def decoder_footprint(model: Decoder, length: int, on_gpu: bool) -> ModelFootpri
     )
 
 
-def _block(config: DecoderConfig, index: int, length: int, row: int, on_gpu: bool) -> Footprint:
+def _block(model: Decoder, index: int, length: int, row: int, on_gpu: bool) -> Footprint:
     """Widths are in elements a token, and `row` turns them into bytes."""
-    hidden, mlp = config.hidden_size, config.intermediate_size
-    queries = config.heads * config.head_dim
+    config, layer = model.config, model.get_submodule(f"blocks.{index}.mlp")
+    hidden, queries = config.hidden_size, config.heads * config.head_dim
     qkv = queries + 2 * config.kv_heads * config.head_dim
+    fixed: dict[Mode, float] = {}
+    if isinstance(layer, MixtureOfExperts):
+        experts = layer.router.config
+        copy = _expert(layer.experts, hidden, experts.width, on_gpu)
+        # The router keeps its probabilities in fp32.
+        parts = [_Widths(*(experts.top_k * width for width in copy)), _Widths(2 * experts.count, experts.count, 0)]
+        parts += [] if layer.shared is None else [_gated(layer.shared, on_gpu), _Widths(hidden, hidden, 0)]
+        mlp = _Widths(*map(sum, zip(*parts, strict=True)))
+        padding = experts.count * TILE_ROWS * row / length * on_gpu
+        fixed = {"keep": padding * copy.kept, "selective": padding * copy.products}
+    else:
+        mlp = _gated(layer, on_gpu)
     # Each half of a block keeps its input before and after the norm.
     attention_kept = 2 * hidden + qkv * (2 if config.qk_norm else 1) + queries
-    mlp_kept, mlp_working = 3 * mlp, 2 * mlp
     scale = row * (1 if on_gpu else _REFERENCE_FACTOR)
     kept: dict[Mode, float] = {
-        "keep": (attention_kept + 2 * hidden + mlp_kept) * scale,
-        "selective": (2 * hidden + qkv + queries + 2 * mlp) * row,
+        "keep": (attention_kept + 2 * hidden + mlp.kept) * scale,
+        "selective": (2 * hidden + qkv + queries + mlp.products) * row,
         "recompute": hidden * row,
     }
     context = length / 2
     if config.window and index not in config.unwindowed_layers:
         context = min(context, config.window)
-    flops = length * (2 * hidden * (qkv + queries + 3 * mlp) + 4 * queries * context)
-    return Footprint(kept, (mlp_working + 2 * hidden) * scale, flops, (mlp_kept + mlp_working) * scale)
+    flops = length * (2 * hidden * (qkv + queries) + 2 * config.active_mlp_weights(index) + 4 * queries * context)
+    tileable = 0 if isinstance(layer, MixtureOfExperts) else (mlp.kept + mlp.working) * scale
+    return Footprint(kept, (mlp.working + 2 * hidden) * scale, flops, tileable, fixed)
+
+
+def _gated(layer: Any, on_gpu: bool) -> _Widths:
+    """The fused kernel makes the activation again in the backward pass."""
+    width = layer.gate_up.weight.shape[0] // 2
+    if on_gpu and all(type(part) is nn.Linear and part.bias is None for part in (layer.gate_up, layer.down)):
+        return _Widths(2 * width, 2 * width, 3 * width)
+    return _Widths(3 * width, 2 * width, 2 * width)
+
+
+def _expert(experts: Experts, hidden: int, width: int, on_gpu: bool) -> _Widths:
+    """For one copy of a token. Unfused, the activation is kept before and after it is weighted."""
+    if on_gpu and type(experts) is Experts:
+        return _Widths(hidden + 3 * width, 3 * width, hidden + 2 * width)
+    return _Widths(hidden + 4 * width, 2 * width, 2 * hidden + 2 * width)
