@@ -27,13 +27,12 @@ class Tiling(NamedTuple):
     pieces: int
     """A tile leaves in this many runs of columns, since they pass through shared memory."""
     persistent: bool = True
-    prefetch: bool = False
-    band: int = 8
+    band: int = 16
 
 
 GATE_UP = Tiling(256, 4, 4)
 DOWN, SHALLOW_DOWN = Tiling(256, 3, 4), Tiling(128, 3, 2, persistent=False)
-LOGITS = Tiling(256, 4, 4, band=16)
+LOGITS = Tiling(256, 4, 4)
 
 
 @triton.jit
@@ -59,10 +58,10 @@ def _cut(x, PIECES: tl.constexpr):
 
 @triton.jit
 def _multiply(
-    a, b, tokens, finish: tl.constexpr, arguments, raw,
+    a, b, tokens, finish: tl.constexpr, arguments,
     WIDTH: tl.constexpr, INNER: tl.constexpr, TRANSPOSED: tl.constexpr, TILING: tl.constexpr,
 ):  # fmt: skip
-    """Call `finish(tile, row, column, *arguments)` on each fp32 tile of `a @ b`, or of `a @ b.T`."""
+    """Call `finish` on each fp32 tile of `a @ b`, or of `a @ b.T`."""
     COLUMNS: tl.constexpr = TILING[0]
     PERSISTENT: tl.constexpr = TILING[3]
     first, stride = tl.program_id(0), tl.num_programs(0)
@@ -70,18 +69,12 @@ def _multiply(
     # The two ends of a turn are in different stages of the pipeline; counting apart keeps them independent.
     finished = first - stride
     for turn in tl.range(turns, flatten=PERSISTENT):
-        row, column = _corner(first + turn * stride, tokens, WIDTH, COLUMNS, TILING[5])
-        if raw is not None:
-            at = (
-                tl.minimum(row + tl.arange(0, ROWS), tokens - 1).to(tl.int64)[:, None] * (2 * WIDTH)
-                + tl.minimum(2 * column + tl.arange(0, COLUMNS // 32) * 64, 2 * WIDTH - 1)[None, :]
-            )
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [raw + at], tl.int32, False, 1)
+        row, column = _corner(first + turn * stride, tokens, WIDTH, COLUMNS, TILING[4])
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for k in range(0, INNER, DEPTH):
             total = tl.dot(a.load([row, k]), b.load([column, k]).T if TRANSPOSED else b.load([k, column]), total)
         finished += stride
-        row, column = _corner(finished, tokens, WIDTH, COLUMNS, TILING[5])
+        row, column = _corner(finished, tokens, WIDTH, COLUMNS, TILING[4])
         finish(total, row, column, arguments, WIDTH, TILING[2])
 
 
@@ -147,32 +140,22 @@ def _finish_logits(tile, row, column, arguments, WIDTH: tl.constexpr, PIECES: tl
 def gate_up_product(
     x, weight, gate_up, activation, tokens, WIDTH: tl.constexpr, INNER: tl.constexpr, TILING: tl.constexpr
 ):
-    _multiply(x, weight, tokens, _finish_gate_up, (gate_up, activation), None, WIDTH, INNER, True, TILING)
+    _multiply(x, weight, tokens, _finish_gate_up, (gate_up, activation), WIDTH, INNER, True, TILING)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def down_gradient_product(
-    grad,
-    weight,
-    gate_up,
-    grad_gate_up,
-    activation,
-    raw,
-    tokens,
-    WIDTH: tl.constexpr,
-    INNER: tl.constexpr,
-    TILING: tl.constexpr,
-):
-    _multiply(grad, weight, tokens, _finish_down, (gate_up, grad_gate_up, activation), raw, WIDTH, INNER, False, TILING)
+    grad, weight, gate_up, grad_gate_up, activation, tokens,
+    WIDTH: tl.constexpr, INNER: tl.constexpr, TILING: tl.constexpr,
+):  # fmt: skip
+    _multiply(grad, weight, tokens, _finish_down, (gate_up, grad_gate_up, activation), WIDTH, INNER, False, TILING)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def logits_product(
     x, weight, shifts, summaries, exponentials, tokens, WIDTH: tl.constexpr, INNER: tl.constexpr, TILING: tl.constexpr
 ):
-    _multiply(
-        x, weight, tokens, _finish_logits, (shifts, summaries, exponentials, tokens), None, WIDTH, INNER, True, TILING
-    )
+    _multiply(x, weight, tokens, _finish_logits, (shifts, summaries, exponentials, tokens), WIDTH, INNER, True, TILING)
 
 
 def accepts(*matrices: Tensor) -> bool:
@@ -219,15 +202,7 @@ def down_gradient(grad: Tensor, weight: Tensor, gate_up: Tensor, out: Tensor, ac
         _blocks(out, ROWS.value, 2 * piece),
         _blocks(activation, ROWS.value, piece),
     )
-    _launch(
-        down_gradient_product,
-        tiling,
-        grad,
-        _blocks(weight, DEPTH.value, tiling.columns),
-        weight.shape[1],
-        *rest,
-        gate_up if tiling.prefetch else None,
-    )
+    _launch(down_gradient_product, tiling, grad, _blocks(weight, DEPTH.value, tiling.columns), weight.shape[1], *rest)
 
 
 def exponentiate_logits(x: Tensor, weight: Tensor, shifts: Tensor, out: Tensor | None) -> Tensor:

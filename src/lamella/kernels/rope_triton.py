@@ -141,7 +141,7 @@ def backward(
     tiles = NORM_TILES if norm else 1
     programs = triton.cdiv(layout["slots"], layout["SLOTS"] * tiles)
     sums = out.new_empty((programs, 2, out.shape[-1]), dtype=torch.float32) if norm else None
-    rope_backward[(programs,)](*grads, cos, sin, *(norm or [None] * 3), out, sums, eps, TILES=tiles, **layout)
+    rope_backward[(programs,)](*grads, cos, sin, *(norm or (None,) * 3), out, sums, eps, TILES=tiles, **layout)
     return (
         []
         if sums is None
