@@ -120,6 +120,11 @@ def test_an_impossible_layout_is_refused_at_the_models_real_size(tmp_path):
         check(tmp_path, parallel="tp=16")
 
 
+def test_a_saved_adapter_is_refused(tmp_path):
+    with pytest.raises(UserError, match="Give --lora-rank"):
+        check(tmp_path, adapter=str(tmp_path), parallel="tp=2")
+
+
 def test_a_model_that_takes_no_tokens_needs_data():
     with pytest.raises(UserError, match="needs --data"):
         check(nn.Linear(2, 2), task=squares, parallel="dp=2")

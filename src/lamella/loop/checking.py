@@ -83,9 +83,11 @@ def check(model: Any, data: Any = None, task: Any = None, **options: Any) -> Che
         raise UserError("check starts ranks of its own. Run it as one process, without torchrun.")
     options |= {"model": model, "data": data, "task": task}
     job = Job(CheckConfig, options)
+    shrinks = isinstance(job.object("model"), str | os.PathLike)
+    if shrinks and job.config.adapter:
+        raise UserError("check shrinks the model, which a saved adapter would not fit. Give --lora-rank in its place.")
     asked, provider = job.config.layout, job.provider
     layout = shrunken_layout(asked)
-    shrinks = isinstance(job.object("model"), str | os.PathLike)
     # An odd number, so that the data-parallel ranks get unequal shares.
     rows = 2 * layout.data_size * layout.pp + 1
     options |= {"device": "cpu", "dtype": "float32", "batch_size": rows, "micro_batch_size": None, "memory": None}

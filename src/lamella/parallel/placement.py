@@ -79,7 +79,7 @@ def place_parameters(
     module_names = {module: name for name, module in model.named_modules()}
     main_dtype = _main_dtype(model)
 
-    placements = {}
+    placements: dict[str, Placement] = {}
     for parameter, names in aliases.items():
         held_by = {index for name in names for index in holders[name]}
         unit, *other_units = {unit_of[name.rpartition(".")[0]] for name in names}

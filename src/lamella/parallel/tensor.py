@@ -36,7 +36,7 @@ def rowwise(output: AxisType = I) -> Style:
     return Style({"weight": S(1), "bias": bias, "lora_a": S(1), "lora_b": R}, partial(_rowwise, output))
 
 
-def _rowwise(output: AxisType, linear: nn.Module, axis: ProcessGroup) -> Forward:
+def _rowwise(output: AxisType, linear: nn.Linear, axis: ProcessGroup) -> Forward:
     product = linear.forward if linear.bias is None else _forward_without_bias(linear)
 
     def forward(x: Tensor) -> Tensor:
