@@ -19,6 +19,7 @@ from lamella.spmd import S
 _FP32 = torch.float32.itemsize
 # How many moments an optimizer keeps, where it is not two.
 _MOMENTS = {"sgd": 1, "muon": 1}
+_LARGEST_LOGITS = 6 << 30
 _OFFLOAD_BUFFERS = 3 * (128 << 20)
 # Per rank: the microbatches that a schedule has run forward but not backward, as a multiple of pp; the idle slots,
 # as a multiple of pp - 1.
@@ -126,7 +127,24 @@ class RankCosts:
         unsharded = [each.trainable for each in self._all] if self.layout.fsdp > 1 else [0]
         return _FP32 * (self._trainable + (sum(unsharded) if self.layout.pp > 1 else 2 * max(unsharded)))
 
-    def chain(self, rows: int, microbatches: int, tile_tokens: int | None) -> Chain:
+    def large_loss_chunk(self, rows: int) -> int | None:
+        """A chunk that saves passes over the head's gradient, if there is one."""
+        footprint = self.work.footprint
+        if not (self.hardware.is_gpu and self.work.update and footprint.logit_bytes and self.layout.tp == 1):
+            return None
+        tokens = min(self._loss_tokens(rows), int(_LARGEST_LOGITS / footprint.logit_bytes) // 2048 * 2048)
+        return tokens if tokens > footprint.chunk_tokens else None
+
+    def loss_seconds(self, rows: int, chunk_tokens: int | None) -> float:
+        """Each chunk reads and writes the sum of the head's gradient."""
+        footprint = self.work.footprint
+        chunks = self._loss_tokens(rows) / max(chunk_tokens or footprint.chunk_tokens, 1)
+        return chunks * 2 * footprint.loss_bytes / self.layout.tp / self.hardware.bandwidth
+
+    def _loss_tokens(self, rows: int) -> int:
+        return rows * math.ceil(self.work.footprint.tokens / self.layout.cp)
+
+    def chain(self, rows: int, microbatches: int, tile_tokens: int | None, chunk_tokens: int | None) -> Chain:
         share = rows / (self.layout.tp * self.layout.cp)
         footprint, itemsize = self.work.footprint, self.work.itemsize
         tiled = min(1, tile_tokens / (share * footprint.tokens)) if tile_tokens else 1
@@ -135,8 +153,10 @@ class RankCosts:
             self._block(*pair, share, tiled, summed) for pair in zip(self._footprints, self._weights, strict=True)
         ]
         outside = share * (footprint.outside.kept["keep"] + footprint.outside.working)
-        logits = footprint.logit_bytes * min(footprint.chunk_tokens, rows * footprint.tokens)
-        loss = (footprint.loss_bytes + logits) / self.layout.tp
+        logits = footprint.logit_bytes * min(chunk_tokens or footprint.chunk_tokens, self._loss_tokens(rows))
+        # A single chunk needs no fp32 sum of the head's gradient.
+        whole = chunk_tokens == self._loss_tokens(rows)
+        loss = max(logits, footprint.loss_bytes / 2) if whole else (footprint.loss_bytes + logits) / self.layout.tp
         if self.work.update is None:
             return Chain(blocks, outside + loss, 0, 0)
         largest = self.work.largest_outside / self.layout.tp

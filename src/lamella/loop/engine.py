@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lamella.backward.tiling import tile
 from lamella.data import Order
 from lamella.errors import UserError
 from lamella.loop.adjoints import BlockRuntime
@@ -47,8 +46,7 @@ class Engine:
         self.memory = require_fit(work, self.config, hardware)
         if on_gpu and self.memory.peak_bytes > hardware.memory / 2:
             avoid_fragmentation()
-        for name in work.footprint.tileable if self.memory.tile_tokens else ():
-            tile(model.get_submodule(name), self.memory.tile_tokens or 0)
+        self.memory.prepare(model, work.footprint)
 
         compiled = getattr(self.config, "compile", False)
         self.blocks = BlockRuntime(

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from torch import nn
@@ -12,12 +13,14 @@ from torch import nn
 from lamella.backward import Policy
 from lamella.backward.footprint import Footprint, ModelFootprint, trace_footprint
 from lamella.backward.planner import LADDER, descend
+from lamella.backward.tiling import tile
 from lamella.errors import UserError
 from lamella.loop.config import ModelConfig, UpdateConfig
 from lamella.loop.costs import RankCosts, Workload, count_parameters
 from lamella.loop.hardware import Hardware
 from lamella.loop.providers import ModelProvider
 from lamella.loop.task import Inputs
+from lamella.models import LanguageHead
 from lamella.parallel import Layout, Plan
 
 _TILE_TOKENS = 8192
@@ -32,6 +35,7 @@ class MemoryPlan:
     policies: list[Policy]
     """One for each block of the whole model."""
     tile_tokens: int | None
+    loss_chunk_tokens: int | None
     offload_optimizer: bool
     breakdown: dict[str, int]
     """Where the device's bytes are at the fullest moment."""
@@ -43,6 +47,15 @@ class MemoryPlan:
     @property
     def peak_bytes(self) -> int:
         return sum(self.breakdown.values())
+
+    def prepare(self, model: nn.Module, footprint: ModelFootprint) -> None:
+        """Cut the model's MLPs and its loss along the sequence, as planned."""
+        if self.tile_tokens:
+            for name in footprint.tileable:
+                tile(model.get_submodule(name), self.tile_tokens)
+        for module in model.modules():
+            if isinstance(module, LanguageHead):
+                module.chunk_tokens = self.loss_chunk_tokens
 
     def summary(self) -> str:
         parts = [f"{self.microbatches} × {self.micro_batch_size} rows a step"]
@@ -114,13 +127,14 @@ def _candidates(costs: RankCosts, micro_batch_size: int | None) -> Iterator[Memo
     offloads = [False, True] if update and hardware.is_gpu and update.optimizer in _OFFLOADING_OPTIMIZERS else [False]
     tiles = [None, _TILE_TOKENS] if update and work.footprint.tileable and layout.tp == layout.pp == 1 else [None]
 
-    for rows, offload, tile_tokens in (
-        (rows, offload, tile) for rows in sizes for offload in offloads for tile in tiles
-    ):
+    # Of two plans that are equally quick the first wins, and a frozen head is quicker in large chunks too.
+    chunked = [(rows, chunk) for rows in sizes for chunk in dict.fromkeys([costs.large_loss_chunk(rows), None])]
+
+    for (rows, chunk_tokens), offload, tile_tokens in product(chunked, offloads, tiles):
         if tile_tokens and rows * work.footprint.tokens <= tile_tokens * layout.cp:
             continue
         count = math.ceil(costs.rows / rows)
-        chain = costs.chain(rows, count, tile_tokens)
+        chain = costs.chain(rows, count, tile_tokens, chunk_tokens)
         fixed = {"parameters": costs.parameters, "optimizer": costs.resident_optimizer(offload)}
         buffers = costs.gradient_buffers(count)
         # Tiling pays only once all else is recomputed. The stages of a pipeline all take one policy.
@@ -138,11 +152,14 @@ def _candidates(costs: RankCosts, micro_batch_size: int | None) -> Iterator[Memo
             microbatches=count,
             policies=policies if layout.pp == 1 else policies[:1] * total_blocks,
             tile_tokens=tile_tokens,
+            loss_chunk_tokens=chunk_tokens,
             offload_optimizer=offload,
             breakdown={name: int(size) for name, size in breakdown.items()},
             host_bytes=int(host),
             budget_bytes=int(hardware.memory),
-            seconds=costs.seconds(rows, count, chain.extra_seconds(policies), offload),
+            seconds=costs.seconds(
+                rows, count, chain.extra_seconds(policies) + costs.loss_seconds(rows, chunk_tokens), offload
+            ),
         )
 
 

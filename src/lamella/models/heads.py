@@ -20,6 +20,8 @@ class LanguageHead(nn.Linear):
 
     def __init__(self, hidden_size: int, vocab_size: int) -> None:
         super().__init__(hidden_size, vocab_size, bias=False)
+        self.chunk_tokens: int | None = None
+        """How many tokens' logits exist at once. More are quicker; by default they take under half a GiB."""
 
     def forward(  # type: ignore[override]
         self,
@@ -34,7 +36,9 @@ class LanguageHead(nn.Linear):
         if targets is None:
             return F.linear(hidden, self.weight)
         if output == "log_probs":
-            return kernels.linear_log_probs(hidden, self.weight, targets, max_targets=max_targets)
+            return kernels.linear_log_probs(hidden, self.weight, targets, max_targets, chunk_tokens=self.chunk_tokens)
         return TokenLoss(
-            *kernels.linear_cross_entropy(hidden, self.weight, targets, token_weights, max_targets=max_targets)
+            *kernels.linear_cross_entropy(
+                hidden, self.weight, targets, token_weights, max_targets, chunk_tokens=self.chunk_tokens
+            )
         )
