@@ -345,3 +345,8 @@ def test_a_hugging_face_model_takes_a_loss_function(model, tmp_path):
 def test_a_mismatch_of_objects_is_explained(tmp_path, arguments, remedy):
     with pytest.raises(lamella.UserError, match=remedy):
         fit(tmp_path, **arguments)
+
+
+def test_fp8_changes_the_gradient_a_little(model, tmp_path):
+    plain, fp8 = (fit(tmp_path / str(on), model, chat_rows(9), "sft", steps=1, fp8=on)[0] for on in (False, True))
+    assert 1e-5 < abs(fp8["grad_norm"] / plain["grad_norm"] - 1) < 0.05

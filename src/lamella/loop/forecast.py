@@ -24,7 +24,7 @@ def plan(model: Any, **options: Any) -> dict[str, Any]:
     here = on_gpu and config.memory is None and torch.cuda.is_available()
     hardware = describe_hardware(torch.device("cuda") if here else "cuda" if on_gpu else "cpu", config.memory)
 
-    module = job.provider.build(job.dtype(on_gpu), job.task, None)
+    module = job.build_model(job.dtype(on_gpu))
     parallel_plan = job.provider.plan(module)
     parallel_plan.check(module, config.layout, config.pipeline_schedule)
     row = Inputs((torch.zeros(1, config.seq_len, dtype=torch.int64),))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from lamella.loop.preference import Preference
 from lamella.loop.providers import ModelProvider, ModuleProvider
 from lamella.loop.references import describe, resolve
 from lamella.loop.task import FunctionTask, Task
+from lamella.models.fp8 import use_fp8
 from lamella.parallel import Mesh
 from lamella.seeds import derive_seed
 
@@ -128,9 +129,13 @@ class Job(Generic[Config]):
             return getattr(torch, self.config.dtype)
         return torch.bfloat16 if on_gpu else torch.float32
 
-    def build_model(self: "Job[JobConfig]", dtype: torch.dtype) -> nn.Module:
+    def build_model(self, dtype: torch.dtype) -> nn.Module:
         torch.manual_seed(derive_seed(self.config.seed, "build"))
-        return self.provider.build(dtype, self.task, self.datasets[0])
+        dataset = cast("Job[JobConfig]", self).datasets[0] if isinstance(self.config, JobConfig) else None
+        model = self.provider.build(dtype, self.task, dataset)
+        if self.config.fp8:
+            use_fp8(model)
+        return model
 
     def on_every_rank(self: "Job[JobConfig]", function: Callable[[], T]) -> T:
         """Call `function` here if this process is a rank, or the only one. Otherwise start the ranks to call it."""
