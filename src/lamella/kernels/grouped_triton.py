@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """Grouped products over tiled routes. Each tile of rows has one expert, so they are dense products with a lookup."""
 
 from typing import Any, NamedTuple

@@ -109,7 +109,8 @@ class Combine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("combine")
-        return _permute(grad.contiguous(), *ctx.saved_tensors, ctx.rows), None, None, None
+        slots, filled, ends = ctx.saved_tensors
+        return _permute(grad.contiguous(), slots, filled, ends, ctx.rows), None, None, None
 
 
 def _new_choices(scores: Tensor, count: int) -> Tensor:

@@ -70,7 +70,8 @@ def _feed_forward_plan(config: DecoderConfig) -> Plan:
     def gated(name: str) -> dict[str, Style]:
         return {f"{name}.gate_up": columnwise(input=SEQUENCE), f"{name}.down": rowwise(output=SEQUENCE)}
 
-    tp, splits = {}, []
+    tp: dict[str, Style] = {}
+    splits = []
     if not all(map(config.experts_of, range(config.layers))):
         tp |= gated("blocks.*.mlp")
         splits.append(Split("channels of the MLP", config.intermediate_size, ("tp",)))
