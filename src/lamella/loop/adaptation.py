@@ -14,7 +14,8 @@ from lamella.errors import UserError
 from lamella.loop.architectures import Naming
 from lamella.loop.lora_options import LoraOptions
 from lamella.models.experts import Experts
-from lamella.models.lora import LoraExperts, LoraLinear, Part
+from lamella.models.layers import GatedMLP
+from lamella.models.lora import LoraExperts, LoraLinear, LoraMLP, Part
 from lamella.seeds import derive_seed
 from lamella.state import peft_format
 from lamella.state.mappers import Mapper, listed
@@ -99,6 +100,9 @@ class Adaptation:
                 self._layers[name] = LoraExperts(layer, lora.rank, scale), chosen
         for name, (layer, _) in self._layers.items():
             model.set_submodule(name, layer)
+        for name, layer in list(model.named_modules()):
+            if isinstance(layer, GatedMLP) and f"{name}.down" in self._layers:
+                model.set_submodule(name, LoraMLP(layer))
 
         adapted = self._adapted(nn.Module)
         if not adapted and not lora.targets:

@@ -126,6 +126,8 @@ class TransformersCode:
         except Exception as error:  # Any model may fail in its own way.
             reason = str(error).partition("\n")[0]
             raise UserError(f"transformers cannot build {self._name} as an {kind.__name__}: {reason}") from error
+        # Padding needs no mask here, and looking for it would wait for the device.
+        model.base_model.warn_if_padding_and_no_attention_mask = lambda *args, **kwargs: None
         heads = [name for name, child in model.named_children() if child is not model.base_model]
         if rows == "classify" and not (heads == ["score"] and getattr(model.score, "bias", True) is None):
             raise UserError(f"{type(model).__name__} does not score a text at its last token. Choose another model.")
@@ -152,6 +154,8 @@ class _WithoutValues(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.__bool__ and args[0].is_meta:
             return False  # It asks whether a mask can be left out.
+        if function in (torch._grouped_mm, getattr(F, "grouped_mm", None)):
+            return args[0] @ args[1][0]
         if function is F.scaled_dot_product_attention and args[0].shape[-1] == args[2].shape[-1]:
             # The meta device's own attention would keep all the scores.
             return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*args[:3])[0]

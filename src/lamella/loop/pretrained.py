@@ -18,6 +18,7 @@ from lamella.data.chat import load_template
 from lamella.errors import UserError
 from lamella.loop.adaptation import Adaptation, Lora, is_adapter
 from lamella.loop.architectures import Architecture, OwnDecoder
+from lamella.loop.balancing import set_balancing
 from lamella.loop.config import ModelConfig, RunConfig
 from lamella.loop.providers import ModelProvider
 from lamella.loop.task import Inputs, Task
@@ -42,6 +43,7 @@ class Pretrained(ModelProvider):
             self.hugging_face_config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # Its validators raise errors of many unrelated types.
             raise UserError(f"transformers cannot read the config of {options.model}: {error}") from error
+        self._balancing = set_balancing(self.hugging_face_config, options)
         self.architecture = _choose_architecture(self.hugging_face_config, options.model)
         self.config = getattr(self.architecture, "config", None)
         """The `DecoderConfig`, unless the model runs on transformers' own code."""
@@ -150,7 +152,7 @@ class Pretrained(ModelProvider):
         if template := getattr(self.options, "chat_template", None):
             tokenizer = self.tokenizer
             tokenizer.chat_template = load_template(template)
-        settings: dict[str, Any] = {"architectures": [self._naming.class_name]}
+        settings: dict[str, Any] = {"architectures": [self._naming.class_name], **self._balancing}
         if self._classes:
             settings["id2label"] = dict(enumerate(self._classes))
             settings["label2id"] = {name: index for index, name in enumerate(self._classes)}

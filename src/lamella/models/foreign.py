@@ -30,6 +30,12 @@ class TransformersModel(nn.Module):
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
         vars(self).update({name: vars(inner)[name] for name in shared}, inner=inner)
         self.head_kind, self.packs = head, packs
+        if head == "fused":
+            weight = inner.get_output_embeddings().weight
+            with torch.device("meta"):
+                fused = LanguageHead(weight.shape[1], weight.shape[0])
+            fused.weight = weight
+            inner.set_output_embeddings(fused)
 
     def forward(
         self, inputs: Tensor, *, positions: Tensor | None = None, packed: bool = True, **head_inputs: Any
@@ -49,7 +55,7 @@ class TransformersModel(nn.Module):
             return _score_logits(self.inner(**arguments).logits, **head_inputs)
         hidden = self.inner.base_model(**arguments)[0]
         if self.head_kind == "fused":
-            return LanguageHead.forward(self.inner.get_output_embeddings(), hidden, **head_inputs)
+            return self.inner.get_output_embeddings()(hidden, **head_inputs)
         return hidden if self.head_kind is None else self.inner.score(hidden)
 
 

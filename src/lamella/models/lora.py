@@ -10,6 +10,8 @@ from lamella import kernels
 from lamella.kernels.grouped import grouped_linear
 from lamella.kernels.permute import Routes
 from lamella.models.experts import Experts
+from lamella.models.layers import GatedMLP
+from lamella.models.lora_mlp import AdaptedMlp, can_fuse
 from lamella.models.lora_product import adapted_linear
 
 
@@ -72,6 +74,37 @@ class LoraLinear(nn.Module):
                 columns.append(F.pad(next(pieces), (0, 0, above, turn - above - part.rows)))
             above += part.rows
         return torch.cat(columns, dim=2).flatten(0, 1) * self.scale
+
+
+class LoraMLP(GatedMLP):
+    """Runs its two layers as one where both are wholly adapted and nothing else has to happen between them."""
+
+    def __init__(self, base: GatedMLP) -> None:
+        nn.Module.__init__(self)
+        self.gate_up, self.down = base.gate_up, base.down
+
+    def forward(self, x: Tensor) -> Tensor:
+        up: Any = self.gate_up
+        down: Any = self.down
+        if not (_is_bare(up) and _is_bare(down) and can_fuse(x, down.lora_a)):
+            return super().forward(x)
+        adapted = ((layer.weight, layer.lora_a, layer.lora_b * layer.scale) for layer in (up, down))
+        return AdaptedMlp.apply(x.reshape(-1, x.shape[-1]), *(part for layer in adapted for part in layer)).view(
+            x.shape
+        )
+
+
+def _is_bare(layer: nn.Module) -> bool:
+    """Whether it is a frozen weight with adapters on all its parts: no bias, dropout, collective or hook."""
+    hooks = (layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks)
+    return (
+        isinstance(layer, LoraLinear)
+        and all(part.adapted for part in layer.parts)
+        and layer.bias is None
+        and not (layer.weight.requires_grad or (layer.training and layer.dropout))
+        and "forward" not in layer.__dict__
+        and not any(hooks)
+    )
 
 
 class LoraExperts(Experts):

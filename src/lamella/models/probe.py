@@ -37,7 +37,8 @@ def probe(model: Any, blocks: Iterable[nn.Module]) -> Findings:
     ids = torch.randperm(min(_VOCABULARY, model.config.get_text_config().vocab_size), generator=generator)
     row = ids[None, :_TOKENS]
     try:
-        _fill(model.eval(), generator)
+        model.eval().set_experts_implementation("eager")  # Grouped products refuse overlapping rows.
+        _fill(model, generator)
         _skip_repeats(blocks, getattr(model.config.get_text_config(), "layer_types", None) or [])
         called = _watch_calls(model)
         whole, start, second = (_logits(model, x) for x in (row, row[:, :_FIRST_DOCUMENT], row[:, _FIRST_DOCUMENT:]))
@@ -55,11 +56,11 @@ def probe(model: Any, blocks: Iterable[nn.Module]) -> Findings:
 
 def _fill(model: Any, generator: torch.Generator) -> None:
     """Give the model its full width in a few megabytes: each weight's rows are overlapping runs of one vector."""
-    output = getattr(model.get_output_embeddings(), "weight", None)
-    tables = {model.get_input_embeddings().weight, output}
-    for name, parameter in model.named_parameters():
+    output, bias = (getattr(model.get_output_embeddings(), name, None) for name in ("weight", "bias"))
+    tables = {model.get_input_embeddings().weight, output, bias}
+    for parameter in model.parameters():
         shape = list(parameter.shape)
-        if parameter in tables or (output is not None and shape == [len(output)] and "head" in name):
+        if parameter in tables:
             shape[0] = min(shape[0], _VOCABULARY)
         noise = torch.randn(sum(shape) + 1, generator=generator)
         if len(shape) < 2:
@@ -88,7 +89,8 @@ def _watch_calls(model: nn.Module) -> set[tuple[str, str]]:
     called: set[tuple[str, str]] = set()
     for parent in model.modules():
         for name, child in parent.named_children():
-            child.register_forward_pre_hook(lambda *_, place=(type(parent).__name__, name): called.add(place))
+            place = (type(parent).__name__, name)
+            child.register_forward_pre_hook(lambda *_, place=place: called.add(place))
     return called
 
 

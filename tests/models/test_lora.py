@@ -1,0 +1,34 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lamella import kernels
+from lamella.models.lora import LoraLinear, Part
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("device", "dtype", "tolerance"),
+    [("cpu", torch.float32, 1e-5), pytest.param("cuda", torch.bfloat16, 1e-2, marks=pytest.mark.gpu)],
+)
+def test_a_fused_layer_matches_separate_adapters(device, dtype, tolerance, compiled):
+    parts = (Part(16), Part(8, adapted=False), Part(8))
+    layer = LoraLinear(nn.Linear(48, 64).requires_grad_(False), rank=8, scale=2.0, parts=parts)
+    for factor in (layer.lora_a, layer.lora_b):
+        nn.init.normal_(factor, std=0.1)
+    layer.to(device, dtype)
+    x, grad = (torch.randn(2, 20, width, device=device, dtype=dtype) for width in (48, 64))
+    inputs = (x.requires_grad_(), layer.lora_a, layer.lora_b)
+
+    exact = wide_x, a, b = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    (a_first, a_last), (b_first, b_last) = a.chunk(2), b.view(2, 24, 8).split([16, 8], dim=1)
+    change = torch.cat([b_first @ a_first, a.new_zeros(2, 8, 48), b_last @ a_last], dim=1).flatten(0, 1)
+    expected = F.linear(wide_x, layer.weight.double() + 2 * change, layer.bias.double())
+
+    with kernels.use_backend("triton"):
+        found = (torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer)(x)
+        gradients = torch.autograd.grad(found, inputs, grad)
+    references = torch.autograd.grad(expected, exact, grad.double())
+    for ours, theirs in zip((found, *gradients), (expected, *references), strict=True):
+        assert (ours - theirs).norm() <= tolerance * theirs.norm()
