@@ -161,3 +161,12 @@ def test_packed_rows_of_your_own_are_refused_where_they_would_leak(tmp_path):
     rows = [{"input_ids": ids, "targets": ids, "positions": torch.tensor([0, 1, 2, 0, 1])}]
     with pytest.raises(lamella.UserError, match="see each other"):
         lamella.evaluate(tiny_model(tmp_path, "bloom"), rows, **QUIET)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"policy": "recompute"}, {"lora_rank": 16}])
+def test_compiled_blocks_train_on_a_gpu(gpt2, options, tmp_path):
+    lamella.Trainer(gpt2 / "base", ROWS, out=tmp_path, seq_len=32, steps=4, lr=0.01, quiet=True, **options).fit()
+    losses = [line[1] for line in trajectory(tmp_path)]
+    assert losses[0] == pytest.approx(loss_of(CAUSAL.from_pretrained(gpt2 / "base")).item(), rel=0.01)
+    assert losses[-1] < losses[0] - 0.1

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 import lamella
 from lamella.loop import events
 from lamella.loop.exporting import export_run
-from lamella.state import read_checkpoint, read_weights
+from lamella.loop.untrained_tokens import untrained_tokens
+from lamella.state import read_checkpoint, read_weights, resolve_model
 from tests.loop.runs import abandon_after, assert_same_run, chat, chat_files, trajectory
 from tests.support.ranks import run_ranks
 from tests.support.tiny import VOCAB_SIZE, WORDS, chat_rows, tiny_model, write_jsonl
@@ -231,6 +232,13 @@ def test_untrained_chat_tokens_are_reported_before_training(files, untrained, tm
         assert not (tmp_path / "run/metrics.jsonl").exists()
         chat(files, tmp_path / "remedied", model=str(base), lora_full=["embed_tokens"], **LORA).fit()
         chat(files, tmp_path / "sound", **LORA).fit()
+
+
+@pytest.mark.hub
+def test_an_instruct_models_chat_tokens_count_as_trained():
+    table = read_weights(resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct"))["model.embed_tokens.weight"]
+    # Token 2 ends a turn, and token 16 is one of those that never occur.
+    assert untrained_tokens(table, [2, 16], range(17)) == [16]
 
 
 def test_the_default_rate_is_higher(files, tmp_path):

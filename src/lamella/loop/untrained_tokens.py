@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _SAMPLED_ROWS = 1024
-_SMALL, _ALIKE = 0.1, 0.99
+_SMALL = 0.1
+# SmolLM2-135M's end-of-turn token has a cosine of 0.9999 with an unused one, and still 0.993 after instruction tuning.
+_ALIKE = 0.999
 
 
 def untrained_tokens(table: Tensor, tokens: Sequence[int], special: Sequence[int]) -> list[int]:

@@ -75,7 +75,8 @@ def _fill(model: Any, generator: torch.Generator) -> None:
 
 def _skip_repeats(blocks: Iterable[nn.Module], layer_types: list[str]) -> None:
     """Only the first block of each kind runs. The others hand on the latest output."""
-    seen, latest = set(), {}
+    seen = set()
+    latest: dict[str, Any] = {}
     for index, block in enumerate(blocks):
         kind = (*(type(module) for module in block.modules()), *layer_types[index : index + 1])
         if kind in seen:
