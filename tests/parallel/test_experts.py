@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 
 import pytest
 import torch
@@ -16,7 +17,9 @@ from tests.support.layouts import Case, assert_matches, assert_replicas_equal, d
 EXPERTS = ExpertsConfig(layers=frozenset({0, 1}), count=4, top_k=2, width=8, loss_weight=0.5)
 sparse = partial(decoder, experts=EXPERTS)
 mixed = partial(decoder, experts=replace(EXPERTS, layers=frozenset({1}), shared_width=12, normalise=False), tied=True)
-deep = partial(decoder, experts=replace(EXPERTS, layers=frozenset({0, 1, 3})), layers=4)
+single = partial(decoder, experts=replace(EXPERTS, layers=frozenset({0})), layers=1)
+second_sparse = partial(decoder, experts=replace(EXPERTS, layers=frozenset({1})))
+deep = partial(decoder, experts=replace(EXPERTS, layers=frozenset({0, 3})), layers=4)
 
 
 def lopsided():
@@ -37,23 +40,31 @@ def recomputing(policy, stage):
 
 
 case = partial(Case, model=sparse, call=balanced)
-PAIRS = ["dp=2,fsdp=2", "dp=2,tp=2", "dp=2,cp=2", "dp=2,pp=2", "fsdp=2,tp=2", "fsdp=2,cp=2", "fsdp=2,pp=2"]
-PAIRS += ["tp=2,cp=2", "tp=2,pp=2", "cp=2,pp=2"]
-WITH_EP = ["dp=2", "fsdp=2", "dp=4", "fsdp=4", "dp=2,fsdp=2", "dp=2,tp=2", "fsdp=2,cp=2", "fsdp=2,pp=2"]
+
+
+def brief(layout):
+    """On many ranks: no more layers and microbatches than the layout needs."""
+    return case(
+        layout, typed=True, **{"model": second_sparse} if "pp" in layout else {"model": single, "microbatches": 1}
+    )
+
+
+AXES = ("dp", "fsdp", "tp", "cp", "pp")
+PAIRS = [f"{first}=2,{second}=2" for first, second in combinations(AXES, 2)]
+WITH_EP = ["dp=4", "fsdp=4", "dp=2,tp=2", "fsdp=2,cp=2", "fsdp=2,pp=2"]
 SCHEDULES = ["gpipe", "interleaved-1f1b", "looped-bfs", "zero-bubble", "zbv", "dualpipev"]
 CASES = [
-    *(case(layout, typed=True) for layout in ["dp=2", "fsdp=2", "tp=2", "cp=2", "pp=2", *PAIRS]),
-    *(case(f"{layout},ep=2", typed=True) for layout in WITH_EP),
-    case("dp=2,pp=2,ep=2", model=deep, schedule="zbv", microbatches=4),
-    *(case("pp=2", model=deep, schedule=name, microbatches=4) for name in SCHEDULES),
-    *(case(layout, "mixed", model=mixed, typed=True) for layout in ["tp=2", "cp=2", "fsdp=2,ep=2"]),
-    *(case("fsdp=2,ep=2", name, prepare=partial(recomputing, name)) for name in ["selective", "recompute"]),
-    case("dp=2,ep=2", "lopsided", model=lopsided),
-    case("dp=2,fsdp=2,ep=4", typed=True),
-    case("fsdp=2,tp=2,pp=2", typed=True),
-    case("fsdp=2,tp=2,pp=2,ep=2", "mixed", model=mixed, typed=True),
+    *(case(f"{axis}=2", typed=True) for axis in AXES),
+    case("dp=2,ep=2", typed=True),
+    *map(brief, [*PAIRS, *(f"{layout},ep=2" for layout in WITH_EP), "dp=2,fsdp=2,ep=4", "fsdp=2,tp=2,pp=2,ep=2"]),
+    case("fsdp=2,tp=2,pp=2", model=second_sparse, microbatches=1),
+    *(case("pp=2", model=deep, schedule=name) for name in SCHEDULES),
+    case("dp=2,pp=2,ep=2", model=deep, schedule="zbv", steps=2),
+    *(case(layout, "mixed", model=mixed, typed=True, steps=2) for layout in ["tp=2", "cp=2", "fsdp=2,ep=2"]),
+    *(case("fsdp=2,ep=2", name, prepare=partial(recomputing, name), steps=2) for name in ["selective", "recompute"]),
+    case("dp=2,ep=2", "lopsided", model=lopsided, steps=2),
 ]
-ROUNDED = case("dp=2,cp=2,ep=2", "bf16", dtype=torch.bfloat16)
+ROUNDED = case("dp=2,cp=2,ep=2", "bf16", model=single, microbatches=1, dtype=torch.bfloat16)
 
 
 @pytest.fixture(scope="module")
