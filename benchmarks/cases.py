@@ -42,6 +42,8 @@ class Case:
     length: int
     peers: tuple[str, ...] = ()
     """The peers that have been the fastest, which run by default."""
+    peers_of: str | None = None
+    """Another case whose peers, if it runs too, are this one's."""
     options: dict = field(default_factory=dict)
     """For our Trainer, beyond its defaults."""
     recomputed: int = 0
@@ -82,9 +84,9 @@ CASES = {
     "135m": Case(SMOLLM2_135M, 16, 2048, ("liger-compiled", "torchtitan"), warm_steps=12, timed_steps=25),
     "1b": Case(LLAMA_1B, 8, 2048, ("liger-compiled", "torchtitan")),
     "sft": Case(LLAMA_1B, 4, 4096, ("liger", "liger-compiled"), documents=(50, 4000)),
-    "8b-lora": Case(LLAMA_8B, 2, 2048, ("liger-compiled",), {"lora_rank": 16}),
+    "8b-lora": Case(LLAMA_8B, 2, 2048, ("liger-compiled",), options={"lora_rank": 16}),
     "moe": Case(QWEN3_MOE_8_LAYERS, 4, 4096, ("liger-compiled",)),
-    "8b-fp8": Case(LLAMA_8B, 1, 8192, (), {"fp8": True}, warm_steps=3, timed_steps=5),
+    "8b-fp8": Case(LLAMA_8B, 1, 8192, peers_of="8b", options={"fp8": True}, warm_steps=3, timed_steps=5),
     "8b": Case(LLAMA_8B, 1, 8192, ("torchtitan",), recomputed=6, warm_steps=3, timed_steps=5),
     "8b-131k": Case(LLAMA_8B, 1, 131_072, warm_steps=1, timed_steps=1),
     "14b": Case(QWEN3_14B, 1, 4096, warm_steps=1, timed_steps=2),

@@ -199,8 +199,9 @@ def main():
     for name, who, result in run_all(entries, arguments):
         show(name, who, result)
         results[name][who] = result
-        if arguments.json and "error" not in results[name]["lamella"]:
-            merge(arguments.json, [summary(name, results[name])])
+        if arguments.json:
+            done = [name for name, found in results.items() if "rate" in found.get("lamella", ())]
+            merge(arguments.json, [summary(at, results.get(CASES[at].peers_of, {}) | results[at]) for at in done])
 
 
 if __name__ == "__main__":
