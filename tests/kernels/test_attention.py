@@ -50,10 +50,10 @@ def check(documents, window, heads, backend, device, dtype):
 
 
 CASES = {
-    "dense": ([[150]], None, (2, 1, 64)),
-    "packed": ([[3, 1, 140, 17], [64, 64, 33]], None, (2, 1, 64)),
+    "dense": ([[130]], None, (2, 1, 64)),
+    "packed": ([[3, 1, 131], [64, 64, 7]], None, (1, 1, 64)),
     "window": ([[200]], 70, (1, 1, 16)),
-    "packed-window": ([[90, 41]], 33, (6, 2, 24)),
+    "packed-window": ([[50, 21]], 33, (4, 2, 24)),
     "odd-head": ([[2, 3]], None, (2, 2, 20)),
     "wide-head": ([[20, 21]], None, (1, 1, 256)),
 }
@@ -67,7 +67,7 @@ def test_attention(backend, device, dtype, case):
 
 @pytest.mark.parametrize("case", ["packed", "packed-window"])
 def test_hopper_tiles_and_descriptors(case, hopper, monkeypatch):
-    monkeypatch.setattr(attention_triton, "SECTION_BYTES", 40_000)
+    monkeypatch.setattr(attention_triton, "SECTION_BYTES", 6_000)
     check(*CASES[case], "triton", TRITON_DEVICE, torch.bfloat16)
 
 

@@ -24,7 +24,7 @@ def test_gated_mlp(backend, device, dtype, tokens):
 
 
 @on_hopper
-@pytest.mark.parametrize("sizes", [((2, 70), 72, 264, 72), ((1,), 8, 8, 1032), ((1200,), 16, 136, 16)])
+@pytest.mark.parametrize("sizes", [((2, 70), 72, 264, 72), ((1,), 8, 8, 1032), ((2100,), 8, 8, 8)])
 def test_the_fused_products(device, sizes, hopper):
     assert_matches(gated_mlp, formula, operands(*sizes, device), "triton")
 

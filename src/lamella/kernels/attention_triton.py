@@ -37,7 +37,7 @@ HOPPER = {
     128: (Tiling(128, 64, 8, 2, 128), Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2)),
     256: (Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 8, 2)),
 }
-# These fit in the 64 KiB of shared memory that every supported card has.
+# These fit in 64 KiB of shared memory.
 PORTABLE = {
     64: (Tiling(128, 64, 4, 2), Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2)),
     128: (Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2)),
