@@ -1,8 +1,10 @@
 import pytest
 import torch
+import transformers
 
 import lamella
 from lamella.loop import events
+from lamella.state import decoder_mapper
 from tests.support.tiny import chat_rows, read_jsonl, tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -44,3 +46,25 @@ def test_releasing_the_gpu_frees_it_and_changes_nothing(tmp_path):
         with lent.released():
             assert torch.cuda.memory_allocated() <= before - 3 * weights
     assert losses(tmp_path / "lent") == losses(tmp_path / "kept")
+
+
+@pytest.mark.parametrize("length", [512, 200], ids=["one document a row", "packed"])
+def test_the_tuned_gradient_is_that_of_transformers_in_fp32(tmp_path, length):
+    widths = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    model = tiny_model(tmp_path / "model", **SHAPE | widths | {"vocab_size": 4096, "initializer_range": 0.02})
+    ids = torch.randint(3, 4096, (8, length))
+    rows = [{"input_ids": row} for row in ids.tolist()]
+    tuned = lamella.Trainer(model, rows, out=tmp_path / "run", steps=1, seq_len=512, quiet=True)
+    found = {}
+    tuned.on(
+        events.GradientsReady, lambda _: found.update({n: p.grad for n, p in tuned.engine.model.named_parameters()})
+    )
+    record = tuned.fit()
+
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model).cuda()
+    loss = reference(ids.cuda(), labels=ids.cuda()).loss
+    loss.backward()
+    assert record["loss"] == pytest.approx(loss.item(), rel=1e-3)
+    gradients = decoder_mapper(tuned.job.provider.config).inverse()(found)
+    for name, parameter in reference.named_parameters():
+        assert (gradients[name].float() / record["weight"] - parameter.grad).norm() < 0.03 * parameter.grad.norm(), name
