@@ -60,6 +60,11 @@ class Architecture(Protocol):
     def flops_per_token(self, context: float) -> float | None: ...
 
 
+def token_ids(inputs: Inputs) -> Tensor:
+    """The first argument of either architecture, which a task may also give by name."""
+    return inputs.args[0] if inputs.args else inputs.kwargs["inputs"]
+
+
 class OwnDecoder:
     packs = True
 
@@ -104,7 +109,7 @@ class OwnDecoder:
             yield name, initial_value(name, tensor.shape, std=self.config.init_std, seed=seed, device=tensor.device)
 
     def footprint(self, model: Decoder, row: Inputs, on_gpu: bool) -> ModelFootprint:
-        return decoder_footprint(model, row.args[0].numel(), on_gpu)
+        return decoder_footprint(model, token_ids(row).numel(), on_gpu)
 
     def flops_per_token(self, context: float) -> float:
         return self.config.flops_per_token(context)

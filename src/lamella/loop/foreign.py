@@ -19,7 +19,7 @@ from lamella.backward.blocks import find_blocks
 from lamella.backward.footprint import ModelFootprint, trace_footprint
 from lamella.errors import UserError
 from lamella.kernels.loss import default_chunk_tokens
-from lamella.loop.architectures import Naming
+from lamella.loop.architectures import Naming, token_ids
 from lamella.loop.task import Inputs
 from lamella.models.foreign import TransformersModel, empty_parameters, initial_weights
 from lamella.models.probe import probe
@@ -92,7 +92,7 @@ class TransformersCode:
 
     def footprint(self, model: TransformersModel, row: Inputs, on_gpu: bool) -> ModelFootprint | None:
         """Traced up to the hidden states or the model's own logits. The fused loss is counted, as for the decoder."""
-        ids, fused = row.args[0], model.head_kind == "fused"
+        ids, fused = token_ids(row), model.head_kind == "fused"
         traced = TransformersModel(model.inner, None, self.packs) if fused else model
         try:
             with _WithoutValues():
