@@ -13,6 +13,7 @@ from lamella.loop.batches import Share
 from lamella.loop.config import ModelConfig, RunConfig
 from lamella.loop.task import Inputs, Task
 from lamella.models import Decoder, DecoderConfig
+from lamella.models.config import FAMILIES
 from lamella.models.experts import Router
 from lamella.parallel import ParallelModel
 
@@ -21,8 +22,12 @@ def set_balancing(config: Any, options: ModelConfig) -> dict[str, Any]:
     """Write the options into a transformers config, and return what an export of the model must add to its own."""
     loss, bias = options.balancing_loss, options.balancing_bias
     stored = getattr(config, "router_bias_rate", 0.0)
-    if (loss or bias) and DecoderConfig.from_hugging_face(config).experts is None:
-        raise UserError(f"{options.model} has no experts to balance. Leave out --balancing-loss and --balancing-bias.")
+    if (loss or bias) and (
+        config.model_type not in FAMILIES or DecoderConfig.from_hugging_face(config).experts is None
+    ):
+        raise UserError(
+            f"{options.model} has no experts that Lamella can balance. Leave out --balancing-loss and --balancing-bias."
+        )
     if stored and bias not in (None, stored):
         raise UserError(
             f"The balancing bias of {options.model} is stored in steps of {stored}, so another rate would change its "
