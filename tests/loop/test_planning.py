@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import nn
 
@@ -25,7 +26,7 @@ def shape(folder, name):
 
 def test_less_memory_gives_leaner_and_slower_plans(tmp_path):
     model = shape(tmp_path, "8b")
-    plans = [lamella.loop.plan(model, seq_len=8192, batch_size=1, memory=f"{size}GiB") for size in (140, 74, 65, 40)]
+    plans = [lamella.loop.plan(model, seq_len=8192, batch_size=1, memory=f"{size}GiB") for size in (140, 76, 65, 40)]
     assert all(plan["fits"] and plan["peak_bytes"] < plan["budget_bytes"] for plan in plans)
     assert [plan["breakdown"]["parameters"] for plan in plans] == [2 * 8_030_261_248] * 4
     assert set(plans[0]["policies"]) == {"keep"}
@@ -82,6 +83,62 @@ def test_a_run_fits_itself_without_changing_its_result(tmp_path, monkeypatch):
     assert lean.micro_batch_size == 1
     assert lean.tile_tokens == 48
     assert found == pytest.approx(expected, rel=1e-5)
+
+
+def cross_entropy(logits, batch):
+    total = F.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="sum")
+    return lamella.Loss(total, (batch["targets"] != -100).sum())
+
+
+@pytest.mark.parametrize("layout", ["", "tp=4"])
+def test_a_loss_of_ones_own_is_charged_for_whole_logits(tmp_path, layout):
+    options = {"seq_len": 8192, "batch_size": 1, "memory": "200GiB", "policy": "recompute", "parallel": layout}
+    logits = 8192 * 128_256
+    fused, own = (lamella.loop.plan(shape(tmp_path, "8b"), task=task, **options) for task in ("sft", cross_entropy))
+    assert fused["breakdown"]["activations"] < 14 * logits < own["breakdown"]["activations"] < 20 * logits
+
+
+class ByName(lamella.Task):
+    def inputs(self, model, batch, state):
+        return lamella.Inputs(kwargs={"inputs": batch["input_ids"], "positions": batch["positions"]})
+
+    def loss(self, outputs, batch, state):
+        return cross_entropy(outputs, batch)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on transformers' own code")
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_run_plans_for_the_logits_that_its_task_takes(tmp_path, family):
+    model = tiny_model(tmp_path / "model", family, vocab_size=4096)
+    options = {"seq_len": 64, "batch_size": 2, "micro_batch_size": 2, "policy": "keep", "device": "cpu"}
+    peaks = []
+    for index, task in enumerate(["sft", cross_entropy, ByName]):
+        trainer = lamella.Trainer(model, chat_rows(4), task, out=tmp_path / str(index), steps=1, quiet=True, **options)
+        trainer.fit()
+        peaks.append(trainer.engine.memory.peak_bytes)
+        assert peaks[-1] == lamella.loop.plan(model, task=task, **options)["peak_bytes"]
+        assert (trainer.engine.memory.breakdown["activations"] > 16 * 2 * 64 * 4096) == (task != "sft")
+    assert peaks[0] < peaks[1] == peaks[2]
+
+
+def test_gpt2_is_planned_at_its_own_length_and_with_lora(tmp_path):
+    transformers.GPT2Config().save_pretrained(tmp_path)
+    whole, adapted = (lamella.loop.plan(tmp_path, memory="80GiB", lora_rank=rank) for rank in (None, 8))
+    assert whole == lamella.loop.plan(tmp_path, memory="80GiB", seq_len=1024)
+    assert whole["breakdown"]["parameters"] == 2 * 124_439_808
+    # The inputs and outputs of a block's four layers add up to 16 widths.
+    adapters = 12 * 8 * 16 * 768
+    assert adapted["breakdown"]["parameters"] == 2 * (124_439_808 + adapters)
+    assert adapted["breakdown"]["optimizer"] == 2 * 2 * adapters
+    assert 0 < adapted["breakdown"]["activations"] < whole["breakdown"]["activations"]
+
+
+def test_lora_fits_where_the_whole_model_does_not(tmp_path):
+    model, options = shape(tmp_path, "8b"), {"seq_len": 2048, "batch_size": 1, "memory": "24GiB"}
+    assert "--lora-rank 16" in lamella.loop.plan(model, **options)["advice"]
+    plan = lamella.loop.plan(model, lora_rank=16, **options)
+    assert plan["fits"]
+    assert plan["breakdown"]["optimizer"] == 2 * 2 * 41_943_040  # PEFT's count for all linear layers
 
 
 def test_tracing_counts_what_autograd_saves():

@@ -44,6 +44,8 @@ class ModelFootprint:
     """The names of the layers that `tile` may be applied to."""
     tokens: int = 1
     """In a row."""
+    output_bytes: float = 0
+    """For one row's outputs and the loss on them, if these are whole on every rank that shares the row."""
 
 
 def trace_footprint(model: nn.Module, blocks: Sequence[str], args: Any, kwargs: Any) -> ModelFootprint:

@@ -173,8 +173,8 @@ class UpdateConfig(Options):
 class PlanConfig(UpdateConfig, ModelConfig):
     """Show how a training run would fit, without loading weights or data."""
 
-    seq_len: PositiveInt = 2048
-    """Tokens in a row."""
+    seq_len: PositiveInt | None = None
+    """Tokens in a row. By default 2048, or the model's positions if they are fewer."""
     devices: PositiveInt | None = None
     """Rank the layouts over so many devices."""
 

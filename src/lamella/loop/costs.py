@@ -152,7 +152,7 @@ class RankCosts:
         blocks = [
             self._block(*pair, share, tiled, summed) for pair in zip(self._footprints, self._weights, strict=True)
         ]
-        outside = share * (footprint.outside.kept["keep"] + footprint.outside.working)
+        outside = share * (footprint.outside.kept["keep"] + footprint.outside.working) + rows * footprint.output_bytes
         logits = footprint.logit_bytes * min(chunk_tokens or footprint.chunk_tokens, self._loss_tokens(rows))
         # A single chunk needs no fp32 sum of the head's gradient.
         whole = chunk_tokens == self._loss_tokens(rows)

@@ -8,11 +8,14 @@ import torch
 from lamella.loop.config import PlanConfig
 from lamella.loop.hardware import describe_hardware
 from lamella.loop.job import Job
-from lamella.loop.planning import MemoryPlan, best_plan, describe_work, explain_misfit
+from lamella.loop.language import LanguageModelling
+from lamella.loop.planning import MemoryPlan, best_plan, describe_work, explain_misfit, language_head
+from lamella.loop.preference import Preference
 from lamella.loop.task import Inputs
 from lamella.parallel.layout import workable_layouts
 
 _LAYOUTS_SHOWN = 10
+_DEFAULT_SEQ_LEN = 2048
 
 
 def plan(model: Any, **options: Any) -> dict[str, Any]:
@@ -27,14 +30,18 @@ def plan(model: Any, **options: Any) -> dict[str, Any]:
     module = job.build_model(job.dtype(on_gpu))
     parallel_plan = job.provider.plan(module)
     parallel_plan.check(module, config.layout, config.pipeline_schedule)
-    row = Inputs((torch.zeros(1, config.seq_len, dtype=torch.int64),))
+    seq_len = config.seq_len or min(_DEFAULT_SEQ_LEN, job.provider.max_length or _DEFAULT_SEQ_LEN)
+    ids = torch.zeros(1, seq_len, dtype=torch.int64)
+    # Without data, a user's own task cannot be asked for its inputs, so it is taken to want the logits.
+    fused = isinstance(job.task, LanguageModelling | Preference) and language_head(module)
+    row = Inputs((ids,), {"targets": ids} if fused else {})
     work = describe_work(
         config, job.provider, module, parallel_plan, list(parallel_plan.named_blocks(module)), row, on_gpu
     )
 
     def report(layout: Any, chosen: MemoryPlan) -> dict[str, Any]:
         fields = asdict(chosen) | {"policies": [str(policy) for policy in chosen.policies], "summary": chosen.summary()}
-        rate = config.batch_size * config.seq_len / chosen.seconds
+        rate = config.batch_size * seq_len / chosen.seconds
         return {
             "fits": chosen.fits,
             "peak_bytes": chosen.peak_bytes,

@@ -21,6 +21,7 @@ from lamella.loop.hardware import Hardware
 from lamella.loop.providers import ModelProvider
 from lamella.loop.task import Inputs
 from lamella.models import LanguageHead
+from lamella.models.footprint import with_whole_logits
 from lamella.parallel import Layout, Plan
 
 _TILE_TOKENS = 8192
@@ -80,8 +81,11 @@ def describe_work(
 ) -> Workload:
     """`row` is the model's inputs for one row of the greatest length."""
     inside = {parameter for name in blocks for parameter in model.get_submodule(name).parameters()}
+    footprint = provider.footprint(model, row, on_gpu) or _traced(model, blocks, row)
+    if footprint.logit_bytes and row.kwargs.get("targets") is None and (head := language_head(model)):
+        footprint = with_whole_logits(footprint, head)
     return Workload(
-        footprint=provider.footprint(model, row, on_gpu) or _traced(model, blocks, row),
+        footprint=footprint,
         parameters=count_parameters(model, plan, blocks),
         largest_outside=max((p.nbytes for p in model.parameters() if p.requires_grad and p not in inside), default=0),
         itemsize=next((parameter.itemsize for parameter in model.parameters()), 4),
@@ -89,6 +93,10 @@ def describe_work(
         schedule=config.pipeline_schedule,
         update=config if isinstance(config, UpdateConfig) else None,
     )
+
+
+def language_head(model: nn.Module) -> LanguageHead | None:
+    return next((module for module in model.modules() if isinstance(module, LanguageHead)), None)
 
 
 def _traced(model: nn.Module, blocks: Sequence[str], row: Inputs) -> ModelFootprint:
@@ -186,7 +194,7 @@ def explain_misfit(plan: MemoryPlan, work: Workload, config: ModelConfig, hardwa
     if hardware.is_gpu and (fsdp := next((size for size in wider if fits(fsdp=size)), None)):
         remedies.append(f"--parallel {replace(config.layout, fsdp=fsdp)}")
     frozen = {(block, False, axes): count for (block, trains, axes), count in work.parameters.items() if trains}
-    if work.footprint.tileable and all(key[1] for key in work.parameters):
+    if work.footprint.tokens > 1 and all(key[1] for key in work.parameters):
         remedies += ["--lora-rank 16"] * fits(replace(work, parameters=frozen, largest_outside=0))
     if plan.peak_bytes - plan.breakdown["activations"] < hardware.usable and work.footprint.tokens > 1:
         remedies.append("a shorter --seq-len")

@@ -1,5 +1,6 @@
 """The decoder's memory and work, counted from its config. It follows what the layers and kernels save."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,13 @@ def decoder_footprint(model: Decoder, length: int, on_gpu: bool) -> ModelFootpri
         tileable=[f"blocks.{name}.mlp" for name in model.blocks if not config.experts_of(int(name))],
         tokens=length,
     )
+
+
+def with_whole_logits(footprint: ModelFootprint, head: LanguageHead) -> ModelFootprint:
+    """For a task that gives the head no targets, and so takes the logits in place of the fused loss."""
+    # Beside the logits, a cross-entropy holds their log-softmax and two gradients, in fp32.
+    token = len(head.weight) * (head.weight.itemsize + 3 * torch.float32.itemsize)
+    return replace(footprint, loss_bytes=0, logit_bytes=0, output_bytes=footprint.tokens * token)
 
 
 def _block(model: Decoder, index: int, length: int, row: int, on_gpu: bool) -> Footprint:
