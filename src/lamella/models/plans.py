@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from lamella import kernels, spmd
+from lamella.kernels.fp8 import ALIGNMENT
 from lamella.models.config import DecoderConfig
 from lamella.models.decoder import Decoder
+from lamella.models.fp8 import Fp8Linear
 from lamella.models.heads import LanguageHead, TokenLoss
 from lamella.parallel.context import attention_over_heads
 from lamella.parallel.experts import on_own_tokens, over_experts, within_experts
@@ -59,9 +61,23 @@ def decoder_plan(model: Decoder) -> Plan:
             Split("key/value heads", config.kv_heads, ("tp",)),
             Split("attention heads", config.heads, ("tp", "cp")),
             *mlp.splits,
+            *_fp8_splits(model),
         ),
         pad=_pad_for_language_head if language else _pad_for_whole_head,
     )
+
+
+def _fp8_splits(model: Decoder) -> list[Split]:
+    """A shard, like the whole weight, must be made of whole tiles."""
+    widths = {
+        layer.in_features if name.endswith((".out", ".down")) else layer.out_features
+        for name, layer in model.named_modules()
+        if isinstance(layer, Fp8Linear)
+    }
+    return [
+        Split(f"fp8 tiles of {ALIGNMENT} in a layer {width} wide", width // ALIGNMENT, ("tp",))
+        for width in sorted(widths)
+    ]
 
 
 def _feed_forward_plan(config: DecoderConfig) -> Plan:
