@@ -75,13 +75,17 @@ def test_a_delayed_stream_changes_nothing(policy, delayed, prefetch):
 
 
 def test_offload_frees_the_device():
+    def requested():
+        """Unlike `memory_allocated`, this leaves out the spare ends of blocks that earlier tests left in the cache."""
+        return torch.cuda.memory_stats()["requested_bytes.all.current"]
+
     def held(policy):
         model = layers(8)
         store = wrap(model, policy).store
         loss_fn(model).backward()
-        before = torch.cuda.memory_allocated()
+        before = requested()
         outputs = model(torch.randn(SHAPE, device="cuda"))
-        return round((torch.cuda.memory_allocated() - before - outputs.nbytes) / BOUNDARY), store.host_bytes // BOUNDARY
+        return round((requested() - before - outputs.nbytes) / BOUNDARY), store.host_bytes // BOUNDARY
 
     assert (held("recompute"), held("recompute+offload")) == ((8, 0), (1, 8))
 

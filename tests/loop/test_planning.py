@@ -9,6 +9,8 @@ from lamella.backward.footprint import trace_footprint
 from lamella.backward.tiling import tile
 from lamella.loop import planning
 from lamella.models import Decoder, DecoderConfig, GatedMLP
+from lamella.models.footprint import decoder_footprint
+from lamella.models.fp8 import use_fp8
 from tests.support.tiny import chat_rows, read_jsonl, tiny_config, tiny_model
 
 GIB = 2**30
@@ -186,3 +188,23 @@ def test_many_tiles_do_not_add_rounding_error():
     tile(layer, 1)
     layer(torch.ones(1, 1024, 4, dtype=torch.bfloat16)).sum().backward()
     assert torch.equal(layer.weight.grad, torch.full_like(layer.weight, 1024))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("policy", ["keep", "selective", "recompute"])
+def test_a_compiled_block_keeps_what_the_planner_counts(policy, fp8):
+    pytest.importorskip("triton")
+    with torch.device("meta"):
+        sizes = {"hidden_size": 128, "intermediate_size": 448, "heads": 2, "kv_heads": 1, "head_dim": 64}
+        model = Decoder(DecoderConfig(vocab_size=64, layers=1, **sizes)).bfloat16()
+        x = torch.empty(1, 1024, 128, dtype=torch.bfloat16, requires_grad=True)
+        rotation = model.rope(torch.zeros(1, 1024))
+    if fp8:
+        use_fp8(model)
+    lamella.backward.wrap(model, policy, blocks=["blocks.0"], compile={"backend": "aot_eager_decomp_partition"})
+    with lamella.kernels.use_backend("triton"):
+        y = model.blocks["0"](x, *rotation)
+    shared = {tensor.untyped_storage()._cdata for tensor in (*model.parameters(), *rotation)}
+    saved = {tensor.untyped_storage()._cdata: tensor.untyped_storage().nbytes() for tensor in y.grad_fn.saved_tensors}
+    kept = sum(size for storage, size in saved.items() if storage not in shared)
+    assert kept == pytest.approx(decoder_footprint(model, 1024, on_gpu=True).blocks[0].kept[policy], rel=0.02)

@@ -28,8 +28,14 @@ def _selective_contexts() -> Any:
     return create_selective_checkpoint_contexts(_choose)
 
 
-# Without this, PyTorch leaves the graph out of its on-disk cache.
+def _recompute_contexts() -> Any:
+    """A plain checkpoint does not mark the operators inside autograd Functions, whose results would then be kept."""
+    return create_selective_checkpoint_contexts(lambda *call, **named: CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+# Without these, PyTorch leaves the graph out of its on-disk cache.
 _selective_contexts.cache_hash = EXPENSIVE.pattern  # type: ignore[attr-defined]
+_recompute_contexts.cache_hash = "recompute"  # type: ignore[attr-defined]
 
 
 class Compiler:
@@ -57,7 +63,7 @@ def _entry_point(forward: Forward, mode: Mode) -> Forward:
         return checkpoint(lambda: forward(block, *args, **kwargs), use_reentrant=False, context_fn=_selective_contexts)
 
     def recompute(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(lambda: forward(block, *args, **kwargs), use_reentrant=False)
+        return checkpoint(lambda: forward(block, *args, **kwargs), use_reentrant=False, context_fn=_recompute_contexts)
 
     function: Any = {"keep": keep, "selective": selective, "recompute": recompute}[mode]
     # The compiler allows a few graphs per code object. A copy keeps other models from using up this one's share.

@@ -12,6 +12,7 @@ from lamella.kernels.loss import default_chunk_tokens
 from lamella.kernels.permute import TILE_ROWS
 from lamella.models.decoder import Decoder
 from lamella.models.experts import Experts, MixtureOfExperts
+from lamella.models.fp8 import Fp8Linear
 from lamella.models.heads import LanguageHead
 
 # The PyTorch references that a CPU runs keep the steps in between, which the kernels do not.
@@ -55,6 +56,7 @@ def with_whole_logits(footprint: ModelFootprint, head: LanguageHead) -> ModelFoo
 def _block(model: Decoder, index: int, length: int, row: int, on_gpu: bool) -> Footprint:
     """Widths are in elements a token, and `row` turns them into bytes."""
     config, layer = model.config, model.get_submodule(f"blocks.{index}.mlp")
+    attention = model.get_submodule(f"blocks.{index}.attention")
     hidden, queries = config.hidden_size, config.heads * config.head_dim
     qkv = queries + 2 * config.kv_heads * config.head_dim
     fixed: dict[Mode, float] = {}
@@ -77,12 +79,18 @@ def _block(model: Decoder, index: int, length: int, row: int, on_gpu: bool) -> F
         "selective": (2 * hidden + qkv + queries + mlp.products) * row,
         "recompute": hidden * row,
     }
+    if isinstance(attention.qkv, Fp8Linear):
+        # Each product also keeps its input in fp8, which under `keep` takes the place of the wider one.
+        inputs = 2 * hidden + queries + (0 if isinstance(layer, MixtureOfExperts) else config.intermediate_size)
+        kept["selective"] += inputs * length
+        kept["keep"] += inputs * length - (inputs - queries) * row
     context = length / 2
     if config.window and index not in config.unwindowed_layers:
         context = min(context, config.window)
     flops = length * (2 * hidden * (qkv + queries) + 2 * config.active_mlp_weights(index) + 4 * queries * context)
     tileable = 0 if isinstance(layer, MixtureOfExperts) else (mlp.kept + mlp.working) * scale
-    return Footprint(kept, (mlp.working + 2 * hidden) * scale, flops, tileable, fixed)
+    # Two gradients of the hidden states, and two buffers that the compiler holds on to for reuse.
+    return Footprint(kept, (mlp.working + 4 * hidden) * scale, flops, tileable, fixed)
 
 
 def _gated(layer: Any, on_gpu: bool) -> _Widths:
