@@ -45,8 +45,6 @@ class Pretrained(ModelProvider):
             raise UserError(f"transformers cannot read the config of {options.model}: {error}") from error
         self._balancing = set_balancing(self.hugging_face_config, options)
         self.architecture = _choose_architecture(self.hugging_face_config, options.model)
-        self.config = getattr(self.architecture, "config", None)
-        """The `DecoderConfig`, unless the model runs on transformers' own code."""
         self._adapter = read_adapter(options.adapter) if options.adapter else None
         self._lora = Lora.of(options, self._adapter) if options.uses_lora else None
         # Random weights differ between kinds of device, so a checkpoint has to keep them.
