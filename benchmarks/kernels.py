@@ -21,13 +21,11 @@ from lamella.optim import StochasticAdamW
 normal = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 
 
-def seconds(*functions, with_host=False, turns=5, calls=4):
+def seconds(*functions, turns=5, calls=4):
     times = [[] for _ in functions]
     for _ in range(turns):
         for function, found in zip(functions, times, strict=True):
-            function()  # compiles the first time
-            if not with_host:
-                torch.cuda._sleep(20_000_000)  # The host gets ahead, as it is in a training step.
+            function()  # compiles the first time, and afterwards keeps the GPU busy while the host gets ahead
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
             for _ in range(calls):
@@ -38,8 +36,8 @@ def seconds(*functions, with_host=False, turns=5, calls=4):
     return [statistics.median(found) for found in times]
 
 
-def compare(work, unit, ours, peer_name, peer, peer_work=None, with_host=False):
-    our_time, peer_time = seconds(ours, peer, with_host=with_host)
+def compare(work, unit, ours, peer_name, peer, peer_work=None):
+    our_time, peer_time = seconds(ours, peer)
     return {"ours": work / our_time, "peer": (peer_work or work) / peer_time, "peer_name": peer_name, "unit": unit}
 
 
@@ -96,7 +94,7 @@ def adamw(layers, hidden, intermediate, kv):
     ours = StochasticAdamW(parameters, lr=1e-3, state_dtype=torch.bfloat16)
     peer = torch.optim.AdamW(parameters, lr=1e-3, fused=True)
     moved = 14 * sum(parameter.numel() for parameter in parameters)
-    return compare(moved / 1e9, "GB/s", ours.step, "torch's fused AdamW", peer.step, with_host=True)
+    return compare(moved / 1e9, "GB/s", ours.step, "torch's fused AdamW", peer.step)
 
 
 def attention(rows, length, head_dim, documents=None):
