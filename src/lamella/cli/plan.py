@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from lamella.loop.planning import gib
 
@@ -17,7 +17,10 @@ def show_plan(plan: Mapping[str, Any]) -> None:
         console.print(f"  {name:<18}{gib(size):>12}")
     console.print(plan.get("advice", "It fits."), soft_wrap=True)
     if plan.get("layouts"):
-        table = Table("layout", "tokens/s, modelled", "peak", "microbatches", "policies", box=None)
+        # A layout that is cut short could not be copied into --parallel.
+        table = Table(
+            Column("layout", no_wrap=True), "tokens/s, modelled", "peak", "microbatches", "policies", box=None
+        )
         for layout in plan["layouts"]:
             table.add_row(
                 layout["parallel"],
