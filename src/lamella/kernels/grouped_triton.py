@@ -11,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lamella.kernels import backend
 from lamella.kernels.permute import TILE_ROWS
+from lamella.kernels.product_triton import cut_columns
 
 ROWS = tl.constexpr(TILE_ROWS)
 
@@ -34,17 +35,6 @@ HOPPER: dict[str, Tiling | None] = {
     "product": None,
     "outer": None,
 }
-
-
-@triton.jit
-def _cut(x, PIECES: tl.constexpr):
-    """A tuple of equal runs of columns."""
-    if PIECES == 1:
-        pieces = (x,)
-    else:
-        left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
-        pieces = _cut(left, PIECES // 2) + _cut(right, PIECES // 2)
-    return pieces
 
 
 @triton.jit
@@ -73,7 +63,7 @@ def _multiply(x, weight, ends, owners, finish: tl.constexpr, arguments, SHAPE: t
                     right = weight.load([expert, k, column]).reshape(DEPTH, COLUMNS)
                 total = tl.dot(x.load([row, k]), right, total, input_precision="ieee")
             finished += stride
-            finish(_cut(total, TILING[3]), finished // ACROSS * ROWS, finished % ACROSS * COLUMNS, arguments)
+            finish(cut_columns(total, TILING[3]), finished // ACROSS * ROWS, finished % ACROSS * COLUMNS, arguments)
 
 
 @triton.jit
@@ -154,7 +144,7 @@ def grouped_outer(left, right, ends, out, TILING: tl.constexpr):
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert), TILING[1]):
         total = tl.dot(left.load([k, row]).T, right.load([k, column]), total, input_precision="ieee")
-    pieces = _cut(total.to(out.dtype), TILING[3])
+    pieces = cut_columns(total.to(out.dtype), TILING[3])
     for i in tl.static_range(len(pieces)):
         out.store([expert, row, column + i * PIECE], pieces[i].reshape(1, ROWS, PIECE))
 

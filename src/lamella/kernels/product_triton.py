@@ -46,13 +46,13 @@ def _corner(tile, tokens, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, BAND: tl.c
 
 
 @triton.jit
-def _cut(x, PIECES: tl.constexpr):
+def cut_columns(x, PIECES: tl.constexpr):
     """A tuple of equal runs of columns."""
     if PIECES == 1:
         pieces = (x,)
     else:
         left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
-        pieces = _cut(left, PIECES // 2) + _cut(right, PIECES // 2)
+        pieces = cut_columns(left, PIECES // 2) + cut_columns(right, PIECES // 2)
     return pieces
 
 
@@ -92,7 +92,7 @@ def _sigmoid(x):
 def _finish_gate_up(tile, row, column, arguments, WIDTH: tl.constexpr, PIECES: tl.constexpr):
     gate_up, activation = arguments
     PIECE: tl.constexpr = tile.shape[1] // PIECES
-    pieces = _cut(tile, PIECES)
+    pieces = cut_columns(tile, PIECES)
     for i in tl.static_range(PIECES):
         gate_up.store([row, column + i * PIECE], pieces[i].to(tl.bfloat16))
         g, u = pieces[i].reshape(ROWS, PIECE // 2, 2).split()
@@ -103,7 +103,7 @@ def _finish_gate_up(tile, row, column, arguments, WIDTH: tl.constexpr, PIECES: t
 def _finish_down(tile, row, column, arguments, WIDTH: tl.constexpr, PIECES: tl.constexpr):
     gate_up, grad_gate_up, activation = arguments
     PIECE: tl.constexpr = tile.shape[1] // PIECES
-    pieces = _cut(tile, PIECES)
+    pieces = cut_columns(tile, PIECES)
     for i in tl.static_range(PIECES):
         # Each gate and its up arrive as one int32, so they lie where their gradient does.
         pairs = gate_up.load([row, column + i * PIECE])
@@ -131,7 +131,7 @@ def _finish_logits(tile, row, column, arguments, WIDTH: tl.constexpr, PIECES: tl
     tl.store(summary, shift, token < tokens)
     tl.store(summary + 1, tl.sum(values, 1), token < tokens)
     if exponentials is not None:
-        pieces = _cut(values.to(tl.bfloat16), PIECES)
+        pieces = cut_columns(values.to(tl.bfloat16), PIECES)
         for i in tl.static_range(PIECES):
             exponentials.store([row, column + i * (COLUMNS // PIECES)], pieces[i])
 
