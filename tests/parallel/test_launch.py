@@ -29,7 +29,7 @@ def describe_rank(tensor):
     with Mesh.start(Layout(dp=2), "cpu") as mesh:
         tensor += mesh.rank + 1
         mesh.barrier()
-        print(f"rank {mesh.rank} speaks")
+        sys.stdout.write(f"rank {mesh.rank} speaks\n")  # Unbuffered, `print` writes the line end apart from the text.
         seen = (tensor.item(), os.environ["LOCAL_RANK"], os.environ["LAUNCH_TEST"], torch.get_num_threads())
         first = mesh.gather(seen)
     with Mesh.start(Layout(pp=2), "cpu") as mesh:  # The store still holds the first mesh's addresses.
