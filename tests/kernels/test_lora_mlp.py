@@ -6,9 +6,9 @@ from torch import nn
 
 from lamella import spmd
 from lamella.kernels import use_backend
+from lamella.kernels.lora_product import adapted_linear
 from lamella.models import GatedMLP
 from lamella.models.lora import LoraLinear, LoraMLP, Part
-from lamella.models.lora_product import adapted_linear
 
 on_gpu = pytest.mark.gpu
 

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from lamella import kernels
 from lamella.kernels.grouped import grouped_linear
+from lamella.kernels.lora_mlp import AdaptedMlp, can_fuse
+from lamella.kernels.lora_product import adapted_linear
 from lamella.kernels.permute import Routes
 from lamella.models.experts import Experts
 from lamella.models.layers import GatedMLP
-from lamella.models.lora_mlp import AdaptedMlp, can_fuse
-from lamella.models.lora_product import adapted_linear
 
 
 class Part(NamedTuple):

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lamella.kernels import swiglu
 from lamella.kernels.backend import wants_triton
+from lamella.kernels.gated import swiglu
+from lamella.kernels.lora_product import adapted_linear, sum_of_linears
 from lamella.kernels.operators import operator, refuse_second_derivative
-from lamella.models.lora_product import adapted_linear, sum_of_linears
 from lamella.spmd import register_decomposition
 
 # Beyond this, the kernels' sums no longer fit in registers.
@@ -56,7 +56,7 @@ register_decomposition(AdaptedMlp, _unfused)
 def _adapted_down_linear(
     frozen: Tensor, narrow: Tensor, b: Tensor, down: Tensor, down_a: Tensor, down_b: Tensor
 ) -> tuple[Tensor, Tensor]:
-    from lamella.models import lora_triton
+    from lamella.kernels import lora_triton
 
     activation, down_narrow = lora_triton.forward(*(x.contiguous() for x in (frozen, narrow, b, down_a)))
     return sum_of_linears(activation, down.T, down_narrow, down_b.T), down_narrow
@@ -66,6 +66,6 @@ def _adapted_down_linear(
 def _adapted_swiglu_backward(
     grad: Tensor, grad_down_narrow: Tensor, frozen: Tensor, narrow: Tensor, b: Tensor, down_a: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    from lamella.models import lora_triton
+    from lamella.kernels import lora_triton
 
     return lora_triton.backward(*(x.contiguous() for x in (grad, grad_down_narrow, frozen, narrow, b, down_a)))
