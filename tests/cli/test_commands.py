@@ -88,6 +88,17 @@ def test_plan_needs_only_a_config(lamella, tmp_path):
     assert "activations" in lamella(f"{line} 1GiB --devices 2")[1]
 
 
+def test_the_questions_about_a_run_take_its_command_line(lamella, tmp_path):
+    (tmp_path / "run.yaml").write_text("out: run\nlr: 1e-3\nepochs: 2\neval-data: chats.jsonl\n")
+    rest = "run.yaml --model model --data chats.jsonl --seq-len 128 --keep 3 --micro-batch-size 1 --policy recompute"
+    for command, answer in {"data": "Held-out data", "plan": "2 blocks recompute", "check": "gradients  ok"}.items():
+        code, out, err = lamella(f"{command} {rest}")
+        assert code == 0 and answer in out, err
+        assert "--seq-len" in (flags := lamella(f"{command} --help")[1]) and "--keep" not in flags
+        assert lamella(f"{command} {rest} --kep 3")[0] == 2
+    assert not (tmp_path / "run").exists()
+
+
 MISTAKES = {
     "train --model model --data absent.jsonl --out run": ["absent.jsonl"],
     "train --model ./absent --data chats.jsonl --out run": ["./absent", "does not exist"],

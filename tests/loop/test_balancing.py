@@ -82,7 +82,7 @@ def test_the_balancing_weights_add_up_to_the_tasks_weight(files, tmp_path, task)
     trainer = chat(files, tmp_path, **BOTH | options | {"micro_batch_size": 2})
     next(steps := trainer.steps())
     engine = trainer.engine
-    shares = next(engine.epoch(trainer.job.datasets[0]))
+    shares = next(engine.epoch(trainer._job.datasets[0]))
 
     def weight(share):
         inputs = engine.task.inputs(engine.model.stages[0], share.batch, {})

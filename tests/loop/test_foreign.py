@@ -62,7 +62,7 @@ def test_gradients_and_export_match_transformers(family, shape, policy, notes, t
         record = trainer.fit()
     said = " ".join(str(warning.message) for warning in caught)
     assert [note for note in ("Packing", "fused loss", "hidden_act", "cannot be traced") if note in said] == notes
-    assert len(trainer.job.datasets[0]) == (len(ROWS) if "Packing" in notes else 2)
+    assert len(trainer._job.datasets[0]) == (len(ROWS) if "Packing" in notes else 2)
 
     reference = CAUSAL.from_pretrained(base, attn_implementation="eager")
     loss = loss_of(reference)

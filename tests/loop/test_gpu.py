@@ -65,6 +65,6 @@ def test_the_tuned_gradient_is_that_of_transformers_in_fp32(tmp_path, length):
     loss = reference(ids.cuda(), labels=ids.cuda()).loss
     loss.backward()
     assert record["loss"] == pytest.approx(loss.item(), rel=1e-3)
-    gradients = decoder_mapper(tuned.job.provider.architecture.config).inverse()(found)
+    gradients = decoder_mapper(tuned._job.provider.architecture.config).inverse()(found)
     for name, parameter in reference.named_parameters():
         assert (gradients[name].float() / record["weight"] - parameter.grad).norm() < 0.03 * parameter.grad.norm(), name

@@ -10,9 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import lamella
+from lamella import export_run
 from lamella.loop import events
-from lamella.loop.exporting import export_run
-from lamella.loop.untrained_tokens import untrained_tokens
+from lamella.loop.hugging_face.untrained_tokens import untrained_tokens
 from lamella.state import read_checkpoint, read_weights, resolve_model
 from tests.loop.runs import abandon_after, assert_same_run, chat, chat_files, trajectory
 from tests.support.ranks import run_ranks
@@ -242,5 +242,5 @@ def test_an_instruct_models_chat_tokens_count_as_trained():
 
 
 def test_the_default_rate_is_higher(files, tmp_path):
-    whole, adapted = (chat(files, tmp_path, lora_rank=rank).job.provider.learning_rate for rank in (None, 4))
+    whole, adapted = (chat(files, tmp_path, lora_rank=rank)._job.provider.learning_rate for rank in (None, 4))
     assert adapted >= 10 * whole

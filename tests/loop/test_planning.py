@@ -7,7 +7,7 @@ from torch import nn
 import lamella
 from lamella.backward.footprint import trace_footprint
 from lamella.backward.tiling import tile
-from lamella.loop import planning
+from lamella.loop.memory import planning
 from lamella.models import Decoder, DecoderConfig, GatedMLP
 from lamella.models.footprint import decoder_footprint
 from lamella.models.fp8 import use_fp8

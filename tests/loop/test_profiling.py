@@ -6,7 +6,8 @@ import weakref
 import pytest
 import torch
 
-from lamella.loop.profiling import controlled_gc, scheduled_profiler
+from lamella.loop.garbage import controlled_gc
+from lamella.loop.monitoring.profiling import scheduled_profiler
 
 
 def event_names(path):

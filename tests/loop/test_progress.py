@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from lamella.loop import progress
-from lamella.loop.progress import Progress, peak_flops
+from lamella.loop.monitoring import progress
+from lamella.loop.monitoring.peak_flops import peak_flops
+from lamella.loop.monitoring.progress import Progress
 
 TEXT = "[bold]a[/oops] :smile: \x1b[2Jb\r\nnext"
 SHOWN = "[bold]a[/oops] :smile: \\x1b[2Jb\\r\nnext"

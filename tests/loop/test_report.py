@@ -9,8 +9,8 @@ from xml.etree.ElementTree import TreeBuilder
 import pytest
 import yaml
 
+from lamella import write_report
 from lamella.errors import UserError
-from lamella.loop.report import write_report
 
 
 class Page(HTMLParser):
@@ -180,5 +180,6 @@ def test_wrong_paths_are_refused(tmp_path):
 
 def test_the_report_does_not_import_torch():
     subprocess.run(
-        [sys.executable, "-c", "import sys, lamella.loop.report; sys.exit('torch' in sys.modules)"], check=True
+        [sys.executable, "-c", "import sys, lamella.loop.monitoring.report; sys.exit('torch' in sys.modules)"],
+        check=True,
     )

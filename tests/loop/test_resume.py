@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import lamella
+from lamella import export_run
 from lamella.errors import UserError
 from lamella.loop import events
-from lamella.loop.exporting import export_run
 from tests.loop.runs import (
     ROWS,
     Regression,

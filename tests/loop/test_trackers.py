@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from lamella.errors import UserError
-from lamella.loop import trackers
-from lamella.loop.trackers import Trackers
+from lamella.loop.monitoring import trackers
+from lamella.loop.monitoring.trackers import Trackers
 
 SAMPLES = [{"prompt": "<b>*hi*</b>", "reply": "é"}]
 
@@ -195,7 +195,7 @@ def test_a_stalled_tracker_blocks_nothing_and_its_backlog_is_bounded(tmp_path, w
 def test_a_tracker_that_never_returns_lets_the_process_end():
     script = """
 import threading
-from lamella.loop import trackers
+from lamella.loop.monitoring import trackers
 
 class Stuck:
     start = log = finish = lambda *arguments: threading.Event().wait()

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import math
 
 import pytest
@@ -340,11 +341,47 @@ def test_a_hugging_face_model_takes_a_loss_function(model, tmp_path):
         ({"task": "sft"}, "a task of your own"),
         ({"data": iter(points())}, "__len__"),
         ({"dtype": "bfloat16", "optimizer": lambda model, _: torch.optim.SGD(model.stages[0].parameters())}, "float32"),
+        ({"lora_rank": 4}, "--lora-rank works on a Hugging Face model"),
+        ({"balancing_loss": 0.1}, "--balancing-loss works on a Hugging Face model"),
+        ({"data": ["chats.jsonl"]}, "ModelProvider with a `tokenizer`"),
     ],
 )
 def test_a_mismatch_of_objects_is_explained(tmp_path, arguments, remedy):
     with pytest.raises(lamella.UserError, match=remedy):
         fit(tmp_path, **arguments)
+
+
+def test_options_without_an_effect_are_named(tmp_path, recwarn):
+    def optimizer(model, total_steps):
+        return torch.optim.SGD(model.stages[0].parameters(), lr=0.5)
+
+    fit(tmp_path / "a", lr=0.1, weight_decay=0.1, betas=(0.5, 0.5), warmup=1, temperature=0.05)
+    assert not recwarn.list
+    fit(tmp_path / "b", optimizer=optimizer, lr=0.1, momentum=0.5, seq_len=8, dpo_beta=1, pipeline_schedule="gpipe")
+    named = {str(warning.message).split()[0] for warning in recwarn}
+    assert named == {"--lr", "--momentum", "--seq-len", "--dpo-beta", "--pipeline-schedule"}
+
+
+def test_check_follows_the_policy_and_the_microbatches():
+    class Drifting(nn.Linear):
+        """Its second forward pass differs from the first, which recomputation cannot repeat."""
+
+        def forward(self, x):
+            return (super().forward(x) * next(self.calls)).tanh()
+
+    def drifting():
+        model = nn.Sequential(Drifting(4, 4), Drifting(4, 4))
+        for block in model:
+            block.calls = itertools.count(1)
+        return model
+
+    def mean_error(outputs, batch):
+        return lamella.Loss(F.mse_loss(outputs, batch["y"]), 1)
+
+    assert lamella.check(Net, points(), squared_error, policy="recompute", micro_batch_size=1).ok
+    assert lamella.check(drifting, points(), squared_error).ok
+    assert not lamella.check(drifting, points(), squared_error, policy="recompute").ok
+    assert not lamella.check(Net, points(), mean_error, micro_batch_size=1).ok
 
 
 def test_fp8_changes_the_gradient_a_little(model, tmp_path):

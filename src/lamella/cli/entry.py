@@ -1,34 +1,35 @@
 """From the command line to one of the commands, and from its mistakes to an exit code."""
 
-import inspect
 import logging
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from difflib import get_close_matches
-from importlib.metadata import version
 
-from lamella.cli.commands import COMMANDS
 from lamella.errors import UserError
 
 USER_ERROR, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 
+COMMANDS = {
+    "train": "Train or fine-tune a model. The same command again resumes.",
+    "eval": "Measure a model's loss on data.",
+    "predict": "Write log-probabilities, classes or embeddings, a JSON line for each input row.",
+    "data": "Show what is learned from data, and count the rows kept and dropped.",
+    "plan": "Show how a run would fit in memory, and rank layouts, without a GPU.",
+    "check": "Check that a layout gives the types and the gradients of one process.",
+    "export": "Write a Hugging Face folder from a run's checkpoint.",
+    "report": "Compare runs on one self-contained HTML page.",
+}
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run `lamella` with these arguments, by default the process's own. A failure raises `SystemExit`."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     logging.basicConfig(format="%(message)s")
     warnings.formatwarning = lambda message, *origin, **more: f"Warning: {message}\n"
     try:
-        if name in ("-h", "--help"):
-            print(_usage())
-        elif name == "--version":
-            print(version("lamella"))
-        elif name in COMMANDS:
-            COMMANDS[name](rest)
-        else:
-            similar = get_close_matches(name, COMMANDS, n=1) or COMMANDS
-            raise UserError(f"There is no command {name!r}. Try {', '.join(similar)}.")
+        _run(name, rest)
         sys.stdout.flush()
     except UserError as error:
         print(f"lamella: {error}", file=sys.stderr)
@@ -43,9 +44,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise SystemExit(BROKEN_PIPE) from None
 
 
-def _usage() -> str:
-    commands = "\n".join(f"  {name:<9}{inspect.getdoc(command)}" for name, command in COMMANDS.items())
-    return (
-        f"usage: lamella COMMAND [OPTIONS.yaml] [--flag VALUE ...]\n\n{commands}\n\n"
-        "`lamella COMMAND --help` lists a command's flags."
-    )
+def _run(name: str, arguments: Sequence[str]) -> None:
+    """Each branch imports what it needs, so that the help comes at once."""
+    if name in ("-h", "--help"):
+        commands = "\n".join(f"  {command:<9}{summary}" for command, summary in COMMANDS.items())
+        print(f"usage: lamella COMMAND [OPTIONS.yaml] [--flag VALUE ...]\n\n{commands}\n")
+        print("`lamella COMMAND --help` lists a command's flags.")
+    elif name == "--version":
+        from importlib.metadata import version
+
+        print(version("lamella"))
+    elif name in COMMANDS:
+        from lamella.cli import commands as functions
+        from lamella.cli.parsing import Invocation
+
+        getattr(functions, f"run_{name}")(Invocation(name, COMMANDS[name], arguments))
+    else:
+        similar = get_close_matches(name, COMMANDS, n=1) or COMMANDS
+        raise UserError(f"There is no command {name!r}. Try {', '.join(similar)}.")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import typing
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -11,32 +11,63 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from lamella.errors import UserError
-from lamella.loop.config import Options, flag, read_yaml
+from lamella.loop.config import Options, RunConfig, flag, read_yaml, sections
 
 T = TypeVar("T", bound=Options)
+F = TypeVar("F")
 
 # On the command line, these take YAML, as in --passes '[{name: clip, max_norm: 1}]'.
 _STRUCTURED = ("passes", "groups", "schedule")
-_FIRST = ("model", "data", "out")
 _METAVARS = {int: "N", float: "X", Path: "PATH"}
 
 
-def parse(kind: type[T], command: str, arguments: Sequence[str]) -> T:
-    """Read `[OPTIONS.yaml] --flag ...`. A flag wins over the file."""
-    values: dict[str, Any] = {}
-    if arguments and not arguments[0].startswith("-"):
-        values, arguments = read_yaml(Path(arguments[0])), arguments[1:]
-        if "json" in values:
-            values["as_json"] = values.pop("json")  # pydantic has taken the plain name.
-    names = sorted(kind.model_fields, key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST))
-    flags: Any = dataclasses.make_dataclass("Flags", [_flag(name, kind.model_fields[name]) for name in names])
-    given = vars(tyro.cli(flags, args=arguments, prog=f"lamella {command} [OPTIONS.yaml]", description=kind.__doc__))
-    if given.get("steps") or given.get("epochs"):  # Either flag replaces the file's length, however that is given.
-        values = {name: value for name, value in values.items() if name not in ("steps", "epochs")}
-    for name, value in given.items():
-        if value is not None:
-            values[name] = _structure(name, value) if name in _STRUCTURED else value
-    return kind.read(values)
+@dataclasses.dataclass(frozen=True)
+class Invocation:
+    """A command, what it does, and the arguments that it was given."""
+
+    command: str
+    summary: str
+    arguments: Sequence[str]
+
+    def options(self, kind: type[T], about_training: Collection[str] = ()) -> T:
+        """Read `[OPTIONS.yaml] --flag ...`. A flag wins over the file.
+
+        A command that answers a question about a training run names the options that bear on the answer in
+        `about_training`. It takes all others of `train` as well, so that it can stand in the same line in its place.
+        """
+        values: dict[str, Any] = {}
+        arguments = self.arguments
+        if arguments and not arguments[0].startswith("-"):
+            values, arguments = read_yaml(Path(arguments[0])), arguments[1:]
+            if "json" in values:
+                values["as_json"] = values.pop("json")  # pydantic has taken the plain name.
+        fields = (RunConfig.model_fields if about_training else {}) | kind.model_fields
+        idle = fields.keys() - about_training if about_training else set()
+        if {"-h", "--help"} & {*arguments}:
+            fields = {name: field for name, field in fields.items() if name not in idle}
+        given = self._given(fields, arguments)
+        if given.get("steps") or given.get("epochs"):  # Either flag replaces the file's length, however that is given.
+            values = {name: value for name, value in values.items() if name not in ("steps", "epochs")}
+        values |= {name: _structure(name, value) if name in _STRUCTURED else value for name, value in given.items()}
+        return kind.read({name: value for name, value in values.items() if name not in idle})
+
+    def flags(self, kind: type[F]) -> F:
+        """For a command without an options file: fill a dataclass."""
+        return tyro.cli(kind, args=self.arguments, prog=f"lamella {self.command}", description=self.summary)
+
+    def _given(self, fields: Mapping[str, FieldInfo], arguments: Sequence[str]) -> dict[str, Any]:
+        """The values of the flags that were given."""
+        groups = [
+            (title, dataclasses.make_dataclass("Flags", [_flag(name, fields[name]) for name in names]))
+            for title, names in sections(fields).items()
+        ]
+        flags: Any = dataclasses.make_dataclass("Flags", groups)
+        program = f"lamella {self.command} [OPTIONS.yaml]"
+        found = tyro.cli(
+            flags, args=arguments, prog=program, description=self.summary, config=(tyro.conf.OmitArgPrefixes,)
+        )
+        values = (item for group in vars(found).values() for item in vars(group).items())
+        return {name: value for name, value in values if value is not None}
 
 
 def _flag(name: str, field: FieldInfo) -> tuple[str, Any, Any]:

@@ -1,4 +1,4 @@
-"""The training loop and the parts that plug into it."""
+"""The training loop. `lamella` exports what starts a job; here are the parts that plug into one."""
 
 from typing import TYPE_CHECKING
 
@@ -6,43 +6,16 @@ from lamella.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from lamella.loop import events, metrics
-    from lamella.loop.checking import check
-    from lamella.loop.config import JobConfig, RunConfig
-    from lamella.loop.evaluation import evaluate
-    from lamella.loop.forecast import plan
-    from lamella.loop.prediction import predict
-    from lamella.loop.providers import ModelProvider
-    from lamella.loop.task import Inputs, Loss, Task
-    from lamella.loop.trackers import Tracker
-    from lamella.loop.trainer import Trainer
+    from lamella.loop.checking import CheckReport
+    from lamella.loop.engine import Engine
+    from lamella.loop.monitoring.trackers import Tracker
 
-__all__ = [
-    "Inputs",
-    "JobConfig",
-    "Loss",
-    "ModelProvider",
-    "RunConfig",
-    "Task",
-    "Tracker",
-    "Trainer",
-    "check",
-    "evaluate",
-    "events",
-    "metrics",
-    "plan",
-    "predict",
-]
+__all__ = ["CheckReport", "Engine", "Tracker", "events", "metrics"]
 
 __getattr__ = lazy_exports(
     __name__,
     modules=("events", "metrics"),
-    checking=("check",),
-    config=("JobConfig", "RunConfig"),
-    forecast=("plan",),
-    evaluation=("evaluate",),
-    prediction=("predict",),
-    providers=("ModelProvider",),
-    task=("Inputs", "Loss", "Task"),
-    trackers=("Tracker",),
-    trainer=("Trainer",),
+    checking=("CheckReport",),
+    engine=("Engine",),
+    **{"monitoring.trackers": ("Tracker",)},
 )

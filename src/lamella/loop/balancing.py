@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from lamella.errors import UserError
 from lamella.loop.batches import Share
 from lamella.loop.config import ModelConfig, RunConfig
-from lamella.loop.task import Inputs, Task
+from lamella.loop.hugging_face.architectures import token_ids
+from lamella.loop.tasks.base import Inputs, Task
 from lamella.models import Decoder, DecoderConfig
 from lamella.models.config import FAMILIES
 from lamella.models.experts import Router
@@ -65,9 +66,8 @@ class Balancing:
         """The model's further arguments for training on a microbatch."""
         if not self._active:
             return {}
-        token_ids = inputs.args[0] if inputs.args else inputs.kwargs["inputs"]
         batch: Mapping[str, Any] = share.batch if isinstance(share.batch, Mapping) else {}
-        real = batch["example"] >= 0 if "example" in batch else torch.ones_like(token_ids, dtype=torch.bool)
+        real = batch["example"] >= 0 if "example" in batch else torch.ones_like(token_ids(inputs), dtype=torch.bool)
         # A row's balancing loss weighs what the row adds to the step's weight, by which all gradients are divided.
         if self._task.rows != "sft" and "part" in batch:
             counted = real & (batch["positions"] == 0) & (batch["part"] == 0)

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from lamella.errors import UserError
 from lamella.loop.batches import Share
-from lamella.loop.check_options import CheckConfig
 from lamella.loop.check_shrink import ODD_VOCABULARY, random_tokens, shrunken_layout, write_shrunken_model
+from lamella.loop.config import CheckConfig
 from lamella.loop.engine import Engine
 from lamella.loop.job import Job
-from lamella.loop.language import LanguageModelling
 from lamella.loop.providers import ModuleProvider
+from lamella.loop.tasks.language import LanguageModelling
 from lamella.parallel import Layout, Mesh, Microbatch, launch
 from lamella.parallel.parameters import allocate
 from lamella.parallel.typecheck import check_types
@@ -77,7 +77,8 @@ def check(model: Any, data: Any = None, task: Any = None, **options: Any) -> Che
     """Type-check a step under the layout `parallel`, then compare its gradients on local ranks with one process.
 
     The arguments are the `Trainer`'s. A Hugging Face model is shrunk, and only its config is read. A model of your own
-    runs as it is, so give a small one; it is not changed. A layout that cannot work raises `UserError`.
+    runs as it is, so give a small one; it is not changed. A layout that cannot work raises `UserError`. The ranks
+    follow `micro_batch_size`, `policy` and `compile`, and the one process runs without them.
     """
     if dist.is_initialized() or "RANK" in os.environ:
         raise UserError("check starts ranks of its own. Run it as one process, without torchrun.")
@@ -90,7 +91,8 @@ def check(model: Any, data: Any = None, task: Any = None, **options: Any) -> Che
     layout = shrunken_layout(asked)
     # An odd number, so that the data-parallel ranks get unequal shares.
     rows = 2 * layout.data_size * layout.pp + 1
-    options |= {"device": "cpu", "dtype": "float32", "batch_size": rows, "micro_batch_size": None, "memory": None}
+    options |= {"device": "cpu", "dtype": "float32", "batch_size": rows, "memory": None, "eval_fraction": None}
+    options["passes"] = None  # They change the gradient on purpose.
     if data is None or not job.config.data:
         if provider.vocab_size is None or not isinstance(job.task, LanguageModelling):
             raise UserError("check needs --data: it can make up rows only for next-token prediction.")
@@ -103,7 +105,7 @@ def check(model: Any, data: Any = None, task: Any = None, **options: Any) -> Che
         if shrinks:
             write_shrunken_model(provider, Path(folder), layout, keep_vocabulary=options["data"] is data)
             options |= {"model": folder, "from_scratch": True}
-        reference = _one_process(options | {"parallel": ""})
+        reference = _one_process(options | dict.fromkeys(["parallel", "micro_batch_size", "policy", "compile"]))
         options["parallel"] = str(layout)
         try:
             if layout.world_size == 1:

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -21,7 +21,6 @@ from pydantic import (
 
 from lamella.data.options import DataOptions
 from lamella.errors import UserError
-from lamella.loop.lora_options import LoraOptions
 from lamella.optim.groups import ParameterGroup
 from lamella.optim.schedule import Phase
 from lamella.parallel.layout import Layout
@@ -44,6 +43,10 @@ class Options(BaseModel):
         except ValidationError as error:
             raise UserError("\n".join(dict.fromkeys(map(cls._explain, error.errors())))) from None
 
+    def changed(self, names: Iterable[str]) -> list[str]:
+        """Those of these options that do not have their default. A run's `config.yaml` names them all."""
+        return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
+
     @classmethod
     def _explain(cls, problem: Any) -> str:
         message = problem["msg"].removeprefix("Value error, ")
@@ -59,8 +62,8 @@ class Options(BaseModel):
         return f"{flag(name)}{place} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}"
 
 
-class ModelConfig(LoraOptions, Options):
-    """Which model, and how it is laid out and computed."""
+class ModelOptions(Options):
+    """Which model, and what it is asked to do."""
 
     model: str
     """A Hugging Face model id or folder, or your own model or provider as file.py:name."""
@@ -76,6 +79,44 @@ class ModelConfig(LoraOptions, Options):
     """Even the experts' load by a bias on their choice that moves so far a step. transformers ignores the bias."""
     from_scratch: bool = False
     """Initialise the model from its config, without reading weights."""
+    allow_pickle: bool = False
+    """Accept weights that exist only as PyTorch .bin files."""
+
+
+class LoraOptions(Options):
+    """Low-rank adaptation."""
+
+    lora_rank: PositiveInt | None = None
+    """Freeze the model, and train low-rank adapters of this rank on its linear layers."""
+    lora_alpha: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """An adapter's output is scaled by alpha / rank. By default twice the rank."""
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Dropout on an adapter's input. By default none."""
+    lora_targets: list[str] = []
+    """The layers to adapt, named as in PEFT, such as q_proj v_proj. By default all linear layers but the head."""
+    lora_full: list[str] = []
+    """Modules to train in full beside the adapters, such as embed_tokens lm_head."""
+    adapter: str | None = None
+    """A PEFT adapter's folder or id, to run or to go on training. It brings its own rank, alpha and targets."""
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.lora_rank is not None or self.adapter is not None
+
+    @model_validator(mode="after")
+    def _one_adapter(self) -> Self:
+        settings = ("lora_rank", "lora_alpha", "lora_targets", "lora_full", "lora_dropout")
+        given = [flag(name) for name in settings if getattr(self, name) not in (None, [])]
+        if given and not self.uses_lora:
+            raise ValueError(f"{given[0]} needs --lora-rank.")
+        if self.adapter is not None and given[:1] not in ([], ["--lora-dropout"]):
+            raise ValueError(f"An --adapter brings its own settings. Leave out {given[0]}.")
+        return self
+
+
+class ComputeOptions(Options):
+    """Where and in what portions the model is computed."""
+
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of parameters and activations. auto: float32 on a CPU, bfloat16 on a GPU."""
     fp8: bool = False
@@ -96,8 +137,6 @@ class ModelConfig(LoraOptions, Options):
     """gpipe, 1f1b, interleaved-1f1b, looped-bfs, zero-bubble, zbv or dualpipev."""
     timeout: Annotated[float, Field(gt=0)] = 600
     """Seconds after which a rank that does not answer ends the job."""
-    allow_pickle: bool = False
-    """Accept weights that exist only as PyTorch .bin files."""
 
     @field_validator("parallel")
     @classmethod
@@ -114,6 +153,10 @@ class ModelConfig(LoraOptions, Options):
     @property
     def layout(self) -> Layout:
         return Layout.parse(self.parallel)
+
+
+class ModelConfig(ComputeOptions, LoraOptions, ModelOptions):
+    """A model, laid out and ready to compute."""
 
 
 class JobConfig(DataOptions, ModelConfig):
@@ -171,12 +214,19 @@ class UpdateConfig(Options):
 
 
 class PlanConfig(UpdateConfig, ModelConfig):
-    """Show how a training run would fit, without loading weights or data."""
+    """A training run without its data, for `plan`."""
 
     seq_len: PositiveInt | None = None
     """Tokens in a row. By default 2048, or the model's positions if they are fewer."""
     devices: PositiveInt | None = None
     """Rank the layouts over so many devices."""
+
+
+class CheckConfig(UpdateConfig, JobConfig):
+    """A training step, for `check`."""
+
+    data: list[str] = Field(default=[])
+    """Files, or your own data set as file.py:name. A language model can do without, and gets random tokens."""
 
 
 class RunConfig(UpdateConfig, JobConfig):
@@ -232,6 +282,25 @@ class RunConfig(UpdateConfig, JobConfig):
         if (self.eval_every or self.samples) and not (self.eval_data or self.eval_fraction):
             raise ValueError("--eval-every and --samples need held-out data: give --eval-data or --eval-fraction.")
         return self
+
+
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "model": ModelOptions,
+    "data": DataOptions,
+    "compute": ComputeOptions,
+    "update": UpdateConfig,
+    "LoRA": LoraOptions,
+}
+_FIRST = ("model", "data", "out")
+
+
+def sections(names: Iterable[str]) -> dict[str, list[str]]:
+    """Options by topic, as the help and the manual list them."""
+    found: dict[str, list[str]] = {title: [] for title in ("main", "run", *_SECTIONS)}
+    for name in sorted(names, key=lambda name: _FIRST.index(name) if name in _FIRST else len(_FIRST)):
+        homes = (title for title, kind in _SECTIONS.items() if name in kind.model_fields)
+        found["main" if name in _FIRST else next(homes, "run")].append(name)
+    return {title: members for title, members in found.items() if members}
 
 
 def flag(name: str) -> str:

@@ -15,10 +15,10 @@ from lamella.loop.adjoints import BlockRuntime
 from lamella.loop.balancing import Balancing
 from lamella.loop.batches import Feed, Share, longest_row
 from lamella.loop.config import JobConfig
-from lamella.loop.hardware import avoid_fragmentation, describe_hardware
 from lamella.loop.job import Job
-from lamella.loop.planning import describe_work, require_fit
-from lamella.loop.task import Loss
+from lamella.loop.memory.hardware import avoid_fragmentation, describe_hardware
+from lamella.loop.memory.planning import describe_work, require_fit
+from lamella.loop.tasks.base import Loss
 from lamella.parallel import Mesh, Microbatch, ParallelModel
 from lamella.seeds import derive_seed
 
@@ -28,6 +28,9 @@ class Engine:
 
     When `stack` closes, the model's blocks are given back as they were.
     """
+
+    model: ParallelModel
+    mesh: Mesh
 
     def __init__(self, job: Job[JobConfig], mesh: Mesh, stack: ExitStack | None = None) -> None:
         self.config, self.task, self.provider, self.mesh = job.config, job.task, job.provider, mesh

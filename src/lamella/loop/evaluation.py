@@ -10,7 +10,7 @@ from lamella.errors import UserError
 from lamella.loop.config import JobConfig
 from lamella.loop.engine import Engine
 from lamella.loop.job import Job
-from lamella.loop.language import LanguageModelling
+from lamella.loop.tasks.language import LanguageModelling
 
 
 def evaluate(model: Any, data: Any, task: Any = None, **options: Any) -> dict[str, Any]:

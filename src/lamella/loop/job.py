@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from lamella.data import DataOptions, TokenRows, prepare
 from lamella.data.display import describe as describe_data
 from lamella.errors import UserError
-from lamella.loop.classification import Classification
-from lamella.loop.config import JobConfig, ModelConfig
-from lamella.loop.embedding import Embedding
-from lamella.loop.language import LanguageModelling
-from lamella.loop.preference import Preference
+from lamella.loop.config import JobConfig, LoraOptions, ModelConfig, flag
 from lamella.loop.providers import ModelProvider, ModuleProvider
 from lamella.loop.references import describe, resolve
-from lamella.loop.task import FunctionTask, Task
+from lamella.loop.tasks.base import FunctionTask, Task
+from lamella.loop.tasks.classification import Classification
+from lamella.loop.tasks.embedding import Embedding
+from lamella.loop.tasks.language import LanguageModelling
+from lamella.loop.tasks.preference import Preference
 from lamella.models.fp8 import use_fp8
 from lamella.parallel import Mesh
 from lamella.seeds import derive_seed
@@ -63,11 +63,18 @@ class Job(Generic[Config]):
     def provider(self) -> ModelProvider:
         model = _instance(self.object("model"), ModelProvider)
         if isinstance(model, str | os.PathLike):
-            from lamella.loop.pretrained import Pretrained  # Only a Hugging Face model pays for importing transformers.
+            from lamella.loop.hugging_face.provider import (
+                Pretrained,
+            )  # Only a Hugging Face model pays for importing transformers.
 
             return Pretrained(self.config)
         if not (isinstance(model, ModelProvider) or callable(model)):
             raise UserError(f"The model {self.config.model} is no id, folder, nn.Module, factory or ModelProvider.")
+        if named := self.config.changed([*LoraOptions.model_fields, "balancing_loss", "balancing_bias"]):
+            raise UserError(
+                f"{flag(named[0])} works on a Hugging Face model given by its id or folder, and {self.config.model} "
+                "is a model of your own. Give the id or folder, or leave the option out."
+            )
         return model if isinstance(model, ModelProvider) else ModuleProvider(model)
 
     @cached_property
@@ -94,7 +101,8 @@ class Job(Generic[Config]):
         if self.provider.tokenizer is None:
             raise UserError(
                 f"The model {self.config.model} has no tokenizer to read {', '.join(self.config.data)} with. "
-                "Put a tokenizer's files in its folder, or give a data set of tensors."
+                "Give the id or folder of a model with a tokenizer's files, a ModelProvider with a `tokenizer`, "
+                "or a data set of tensors."
             )
         prepared = prepare(
             data,
@@ -109,12 +117,11 @@ class Job(Generic[Config]):
         )
         return [dataset for dataset in prepared if dataset is not None]
 
-    def show_data(self: "Job[JobConfig]") -> None:
-        for dataset, title, samples in zip(self.datasets, ("Data", "Held-out data"), (1, 0), strict=False):
+    def show_data(self: "Job[JobConfig]", samples: int = 1, stderr: bool = True) -> None:
+        console = Console(stderr=stderr, soft_wrap=True)
+        for dataset, title, count in zip(self.datasets, ("Data", "Held-out data"), (samples, 0), strict=False):
             if isinstance(dataset, TokenRows):
-                Console(stderr=True, soft_wrap=True).print(
-                    describe_data(dataset, self.provider.tokenizer, title, samples)
-                )
+                console.print(describe_data(dataset, self.provider.tokenizer, title, count))
 
     @property
     def hyperparameters(self: "Job[JobConfig]") -> dict[str, Any]:

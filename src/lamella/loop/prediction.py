@@ -18,7 +18,7 @@ from lamella.loop.batches import Share
 from lamella.loop.config import JobConfig
 from lamella.loop.engine import Engine
 from lamella.loop.job import Job
-from lamella.loop.progress import Progress
+from lamella.loop.monitoring.progress import Progress
 from lamella.state.files import draft_of, publish, writing
 
 Result = dict[str, Any]

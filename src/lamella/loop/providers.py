@@ -10,7 +10,7 @@ from torch import nn
 from lamella.backward.footprint import ModelFootprint
 from lamella.errors import UserError
 from lamella.loop.references import describe
-from lamella.loop.task import Inputs, Task
+from lamella.loop.tasks.base import Inputs, Task
 from lamella.parallel import ParallelModel, Plan
 from lamella.state import model_state, save_weights
 

@@ -16,14 +16,16 @@ from lamella.loop import events
 from lamella.loop.batches import Share, mean_context
 from lamella.loop.config import RunConfig
 from lamella.loop.engine import Engine
+from lamella.loop.garbage import controlled_gc
+from lamella.loop.idle_options import warn_of_idle_options
 from lamella.loop.job import Job
-from lamella.loop.journal import Journal, Record
-from lamella.loop.profiling import controlled_gc, scheduled_profiler
-from lamella.loop.progress import Progress
+from lamella.loop.monitoring.journal import Journal, Record
+from lamella.loop.monitoring.profiling import scheduled_profiler
+from lamella.loop.monitoring.progress import Progress
+from lamella.loop.monitoring.trackers import Trackers
 from lamella.loop.recovery import Recovery, identity
 from lamella.loop.release import parked_on_host
 from lamella.loop.signals import deferred_signals
-from lamella.loop.trackers import Trackers
 from lamella.loop.update import Update
 from lamella.state import Checkpoints, RunFolder
 
@@ -42,8 +44,8 @@ class Trainer:
     """The model and its mesh, once the run has started."""
 
     def __init__(self, model: Any, data: Any, task: Any = None, *, out: Any, **options: Any) -> None:
-        self.job = Job(RunConfig, {"model": model, "data": data, "task": task, "out": out, **options})
-        self.config = self.job.config
+        self._job = Job(RunConfig, {"model": model, "data": data, "task": task, "out": out, **options})
+        self.config = self._job.config
         self._handlers: list[tuple[type[events.Event], Callable[[Any], object]]] = []
 
     def on(self, kind: type[E], handler: Callable[[E], object]) -> None:
@@ -52,7 +54,7 @@ class Trainer:
 
     def fit(self) -> Record:
         """Train to the end, or resume and do so; export the model; return the last line of `metrics.jsonl`."""
-        return self.job.on_every_rank(self._fit_this_rank)
+        return self._job.on_every_rank(self._fit_this_rank)
 
     def steps(self) -> Iterator[int]:
         """`fit`, a step at a time: yields each step's number. With several ranks, it needs torchrun."""
@@ -70,7 +72,7 @@ class Trainer:
                 self._between_steps(step)
             self._checkpoints.wait()
             self._emit(events.RunEnded(self.total_steps))
-            self.job.provider.export(self.engine.model, self._folder.path)
+            self._job.provider.export(self.engine.model, self._folder.path)
             self._emit(events.Exported(self.total_steps, self._folder.model))
 
     @property
@@ -120,9 +122,9 @@ class Trainer:
         self._journal.restart_clock()
 
     def _evaluate(self, step: int) -> Record:
-        if len(self.job.datasets) < 2:
+        if len(self._job.datasets) < 2:
             return {}
-        held_out = self.job.datasets[1]
+        held_out = self._job.datasets[1]
         results = {f"eval_{name}": value for name, value in self.engine.evaluate(held_out).items()}
         self._progress.say(
             f"Held-out loss {f'after step {step}' if step else 'at the start'}: {results['eval_loss']:.4f}"
@@ -136,8 +138,10 @@ class Trainer:
 
     def _open(self, stack: ExitStack) -> int:
         """Set the run up, with the checks that can refuse it first. Returns the step that it has already reached."""
-        config, job = self.config, self.job
+        config, job = self.config, self._job
         mesh = stack.enter_context(job.running())
+        if mesh.is_main:
+            warn_of_idle_options(job)
         self._trackers = Trackers(job.object("trackers") if mesh.is_main else [])
         self._folder = stack.enter_context(RunFolder(config.out, group=mesh.host_group))
         self._checkpoints = stack.enter_context(
@@ -151,7 +155,7 @@ class Trainer:
         self.engine = Engine(job, mesh, stack)
         self._feed = self.engine.feed(job.datasets[0], shuffle=True)
         self._update = Update(job, self.engine, self.total_steps)
-        resolved = config.portable() | {"lr": self.optimizer.param_groups[0]["initial_lr"]}
+        resolved = config.portable() | {"lr": self._update.peak_lr}
         self._recovery = Recovery(config, self._folder, self._checkpoints, self.engine, self.optimizer)
         reached = self._recovery.restore()
         self._folder.begin(reached, resolved)

@@ -20,8 +20,10 @@ class Update:
     def __init__(self, job: Job[RunConfig], engine: Engine, total_steps: int) -> None:
         self._clip = job.config.clip
         self._model = engine.model
-        self.optimizer = _optimizer(job, job.config, engine, total_steps)
-        self._schedule = _schedule(job, job.config, self.optimizer, total_steps)
+        self.peak_lr = None if callable(job.object("optimizer")) else _peak_lr(job)
+        """None for a user's own optimizer, which brings its rates."""
+        self.optimizer = _optimizer(job, engine, total_steps)
+        self._schedule = _schedule(job, self.optimizer, total_steps)
         for group in self.optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
 
@@ -48,7 +50,12 @@ class Update:
         return float(self.optimizer.param_groups[0]["lr"])
 
 
-def _optimizer(job: Job[RunConfig], config: RunConfig, engine: Engine, total_steps: int) -> torch.optim.Optimizer:
+def _peak_lr(job: Job[RunConfig]) -> float:
+    return job.provider.learning_rate if job.config.lr is None else job.config.lr
+
+
+def _optimizer(job: Job[RunConfig], engine: Engine, total_steps: int) -> torch.optim.Optimizer:
+    config = job.config
     if callable(provider := job.object("optimizer")):
         optimizer = provider(engine.model, total_steps)
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -62,7 +69,7 @@ def _optimizer(job: Job[RunConfig], config: RunConfig, engine: Engine, total_ste
     return create_optimizer(
         config.optimizer,
         engine.model.named_parameters(),
-        lr=job.provider.learning_rate if config.lr is None else config.lr,
+        lr=_peak_lr(job),
         weight_decay=config.weight_decay,
         betas=config.betas,
         eps=config.eps,
@@ -77,9 +84,8 @@ def _optimizer(job: Job[RunConfig], config: RunConfig, engine: Engine, total_ste
     )
 
 
-def _schedule(
-    job: Job[RunConfig], config: RunConfig, optimizer: torch.optim.Optimizer, total: int
-) -> Callable[[int], float]:
+def _schedule(job: Job[RunConfig], optimizer: torch.optim.Optimizer, total: int) -> Callable[[int], float]:
+    config = job.config
     if callable(provider := job.object("schedule")):
         return provider(optimizer, total)
     if isinstance(config.schedule, str):

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from lamella.errors import UserError
-from lamella.loop.architectures import Naming
-from lamella.loop.lora_options import LoraOptions
+from lamella.loop.config import LoraOptions
+from lamella.loop.hugging_face.architectures import Naming
 from lamella.models.experts import Experts
 from lamella.models.layers import GatedMLP
 from lamella.models.lora import LoraExperts, LoraLinear, LoraMLP, Part

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lamella.errors import UserError
 from lamella.loop.engine import Engine
-from lamella.loop.progress import peak_flops
-from lamella.loop.readout import Readout
+from lamella.loop.monitoring.peak_flops import peak_flops
+from lamella.loop.monitoring.readout import Readout
 
 Record = dict[str, Any]
 

@@ -16,10 +16,10 @@ from lamella.backward.planner import LADDER, descend
 from lamella.backward.tiling import tile
 from lamella.errors import UserError
 from lamella.loop.config import ModelConfig, UpdateConfig
-from lamella.loop.costs import RankCosts, Workload, count_parameters
-from lamella.loop.hardware import Hardware
+from lamella.loop.memory.costs import RankCosts, Workload, count_parameters
+from lamella.loop.memory.hardware import Hardware
 from lamella.loop.providers import ModelProvider
-from lamella.loop.task import Inputs
+from lamella.loop.tasks.base import Inputs
 from lamella.models import LanguageHead
 from lamella.models.footprint import with_whole_logits
 from lamella.parallel import Layout, Plan

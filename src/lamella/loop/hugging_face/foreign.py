@@ -19,8 +19,8 @@ from lamella.backward.blocks import find_blocks
 from lamella.backward.footprint import ModelFootprint, trace_footprint
 from lamella.errors import UserError
 from lamella.kernels.loss import default_chunk_tokens
-from lamella.loop.architectures import Naming, token_ids
-from lamella.loop.task import Inputs
+from lamella.loop.hugging_face.architectures import Naming, token_ids
+from lamella.loop.tasks.base import Inputs
 from lamella.models.foreign import TransformersModel, empty_parameters, initial_weights
 from lamella.models.probe import probe
 from lamella.parallel import Plan

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lamella.loop.task import Inputs, Task
+from lamella.loop.tasks.base import Inputs, Task
 
 Batch = dict[str, Any]
 

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lamella.errors import UserError
-from lamella.loop.documents import Batch, DocumentTask, at_ends
 from lamella.loop.metrics import F1, Accuracy
-from lamella.loop.task import Loss
+from lamella.loop.tasks.base import Loss
+from lamella.loop.tasks.documents import Batch, DocumentTask, at_ends
 
 if TYPE_CHECKING:
     from lamella.loop.engine import Engine

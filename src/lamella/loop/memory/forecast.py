@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from lamella.loop.config import PlanConfig
-from lamella.loop.hardware import describe_hardware
 from lamella.loop.job import Job
-from lamella.loop.language import LanguageModelling
-from lamella.loop.planning import MemoryPlan, best_plan, describe_work, explain_misfit, language_head
-from lamella.loop.preference import Preference
-from lamella.loop.task import Inputs
+from lamella.loop.memory.hardware import describe_hardware
+from lamella.loop.memory.planning import MemoryPlan, best_plan, describe_work, explain_misfit, language_head
+from lamella.loop.tasks.base import Inputs
+from lamella.loop.tasks.language import LanguageModelling
+from lamella.loop.tasks.preference import Preference
 from lamella.parallel.layout import workable_layouts
 
 _LAYOUTS_SHOWN = 10

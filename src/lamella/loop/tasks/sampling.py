@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from lamella.data import TokenRows
+from lamella.errors import UserError
 from lamella.parallel import Microbatch
 
 if TYPE_CHECKING:
@@ -16,6 +18,8 @@ _LENGTH_STEP = 16
 
 
 def sample_replies(engine: "Engine", dataset: Any, count: int) -> list[dict[str, str]]:
+    if not isinstance(dataset, TokenRows):
+        raise UserError("--samples takes its prompts from data files, not from a data set of your own. Leave it out.")
     tokenizer = engine.provider.tokenizer
     samples = []
     with engine.evaluating():

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from lamella.errors import UserError
-from lamella.loop.documents import DocumentTask, spans
 from lamella.loop.metrics import Mean
-from lamella.loop.sampling import sample_replies
-from lamella.loop.task import Inputs, Loss, Task
+from lamella.loop.tasks.base import Inputs, Loss, Task
+from lamella.loop.tasks.documents import DocumentTask, spans
+from lamella.loop.tasks.sampling import sample_replies
 from lamella.models import TokenLoss
 
 if TYPE_CHECKING:

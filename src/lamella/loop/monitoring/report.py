@@ -13,7 +13,7 @@ import jinja2
 import yaml
 
 from lamella.errors import UserError
-from lamella.loop import report_charts as charts
+from lamella.loop.monitoring import report_charts as charts
 
 _SAMPLE_STEPS = 6
 _LARGEST_MATRIX = 20
@@ -44,11 +44,13 @@ class _Run:
         return [record["step"] for record in self.records if record.get("skipped") or record.get("loss", 0) is None]
 
 
-def write_report(run_dirs: Sequence[str | Path], out: str | Path) -> Path:
-    """Write a page about the runs in `run_dirs`, finished or not, to the file `out`, and return its path."""
-    folders, out = list(dict.fromkeys(Path(folder).resolve() for folder in run_dirs)), Path(out)
+def write_report(run_dirs: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Path:
+    """Write a page about runs, finished or not, and return its path: `out`, or report.html in the first one's."""
+    run_dirs = [run_dirs] if isinstance(run_dirs, str | Path) else run_dirs
+    folders = list(dict.fromkeys(Path(folder).resolve() for folder in run_dirs))
     if not folders:
         raise UserError("A report needs at least one run folder.")
+    out = Path(run_dirs[0], "report.html") if out is None else Path(out)
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report is a web page, but {out} does not end in .html. Give a name such as report.html.")
     parent = os.path.commonpath([folder.parent for folder in folders])

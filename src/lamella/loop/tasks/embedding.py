@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lamella.loop.documents import Batch, DocumentTask, at_ends
 from lamella.loop.metrics import Accuracy
-from lamella.loop.task import Loss
+from lamella.loop.tasks.base import Loss
+from lamella.loop.tasks.documents import Batch, DocumentTask, at_ends
 
 
 class Embedding(DocumentTask):

@@ -12,7 +12,7 @@ from lamella.backward.footprint import Footprint, ModelFootprint
 from lamella.backward.planner import BlockCost, Chain
 from lamella.backward.policy import Mode
 from lamella.loop.config import UpdateConfig
-from lamella.loop.hardware import Hardware
+from lamella.loop.memory.hardware import Hardware
 from lamella.parallel import Layout, Plan
 from lamella.spmd import S
 

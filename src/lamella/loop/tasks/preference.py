@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lamella.loop.batches import Share
-from lamella.loop.documents import Batch, DocumentTask, at_ends, spans, sums
 from lamella.loop.metrics import Mean
-from lamella.loop.sampling import sample_replies
-from lamella.loop.task import Inputs, Loss
+from lamella.loop.tasks.base import Inputs, Loss
+from lamella.loop.tasks.documents import Batch, DocumentTask, at_ends, spans, sums
+from lamella.loop.tasks.sampling import sample_replies
 
 if TYPE_CHECKING:
     from lamella.loop.engine import Engine

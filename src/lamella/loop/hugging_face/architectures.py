@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lamella.backward.footprint import ModelFootprint
-from lamella.loop.task import Inputs
+from lamella.loop.tasks.base import Inputs
 from lamella.models import Decoder, DecoderConfig
 from lamella.models.footprint import decoder_footprint
 from lamella.models.initialise import initial_value

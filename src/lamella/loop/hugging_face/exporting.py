@@ -6,12 +6,12 @@ from torch import Tensor
 
 from lamella.errors import UserError
 from lamella.loop.config import RunConfig, read_yaml
-from lamella.loop.pretrained import Pretrained
+from lamella.loop.hugging_face.provider import Pretrained
 from lamella.state import RunFolder, model_state, read_checkpoint
 from lamella.state.mappers import LazyTensors
 
 
-def export_run(run_dir: Path | str, out: Path | str, step: int | None = None) -> None:
+def export_run(run_dir: Path | str, out: Path | str, *, step: int | None = None) -> None:
     """Export the checkpoint of `step`, by default the last whole one. It needs one process, whatever the layout was.
 
     With LoRA, `out` is the merged model, and the adapter is in its folder `adapter`.

@@ -16,13 +16,13 @@ from torch.distributed import ProcessGroup
 from lamella.backward.footprint import ModelFootprint
 from lamella.data.chat import load_template
 from lamella.errors import UserError
-from lamella.loop.adaptation import Adaptation, Lora, is_adapter
-from lamella.loop.architectures import Architecture, OwnDecoder
 from lamella.loop.balancing import set_balancing
 from lamella.loop.config import ModelConfig, RunConfig
+from lamella.loop.hugging_face.adaptation import Adaptation, Lora, is_adapter
+from lamella.loop.hugging_face.architectures import Architecture, OwnDecoder
+from lamella.loop.hugging_face.untrained_tokens import untrained_tokens
 from lamella.loop.providers import ModelProvider
-from lamella.loop.task import Inputs, Task
-from lamella.loop.untrained_tokens import untrained_tokens
+from lamella.loop.tasks.base import Inputs, Task
 from lamella.models.config import FAMILIES
 from lamella.parallel import ParallelModel, Plan
 from lamella.state import export_model, load_weights, model_state, read_weights, resolve_model
@@ -192,7 +192,9 @@ def _choose_architecture(config: Any, name: str) -> Architecture:
             return OwnDecoder(config)
         except UserError as refusal:
             notes.append(str(refusal))
-    from lamella.loop.foreign import TransformersCode  # It imports transformers' modelling code, which takes seconds.
+    from lamella.loop.hugging_face.foreign import (
+        TransformersCode,
+    )  # It imports transformers' modelling code, which takes seconds.
 
     architecture = TransformersCode(config, name)
     if (notes := notes + architecture.drawbacks) and os.environ.get("RANK", "0") == "0":

@@ -1,0 +1,1 @@
+"""Hugging Face models: building, loading, adapting and exporting them."""

@@ -1,0 +1,1 @@
+"""Fitting a run to the memory at hand."""

@@ -1,0 +1,1 @@
+"""Watching a run: its records, the progress display, trackers, traces and the report."""
