@@ -244,3 +244,4 @@ def test_an_instruct_models_chat_tokens_count_as_trained():
 def test_the_default_rate_is_higher(files, tmp_path):
     whole, adapted = (chat(files, tmp_path, lora_rank=rank)._job.provider.learning_rate for rank in (None, 4))
     assert adapted >= 10 * whole
+    assert chat(files, tmp_path, lora_rank=4, task="dpo")._job.provider.learning_rate == adapted / 10

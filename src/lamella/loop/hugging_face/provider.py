@@ -64,6 +64,8 @@ class Pretrained(ModelProvider):
         # Adam moves every weight by about the rate, so a layer's output moves in proportion to its width.
         rate, ceiling = (2e-4, 1e-3) if self._lora else (3e-4, 1e-3) if options.from_scratch else (1e-5, 1e-4)
         self.learning_rate = min(rate * (4096 / text.hidden_size), ceiling)
+        if options.task == "dpo":  # It is usually run at a tenth of SFT's rate, or less.
+            self.learning_rate /= 10
 
     @cached_property
     def tokenizer(self) -> Any:
