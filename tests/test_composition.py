@@ -16,7 +16,7 @@ from tests.loop.runs import network, points, regression
 from tests.support.ranks import run_ranks
 from tests.support.tiny import WORDS, chat_rows, read_jsonl, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*runs on transformers' own code")
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs on transformers' own code", "ignore:.*has no effect")
 
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
@@ -252,6 +252,12 @@ def test_a_model_without_a_plan_is_refused_and_listed(tmp_path, layout):
     with pytest.raises(lamella.UserError, match="the plan of Sequential"):
         regression(tmp_path, model=network, parallel=layout).fit()
     assert is_listed("A model of your own without a `Plan`", f"`{layout[-4:-2]}`")
+
+
+def test_lora_on_a_model_object_is_refused_and_listed(tmp_path):
+    with pytest.raises(lamella.UserError, match="given by its id or folder"):
+        regression(tmp_path, lora_rank=4).fit()
+    assert is_listed("A model given as an object or a provider", "LoRA")
 
 
 def test_evaluating_dpo_is_refused_and_listed(folder):

@@ -341,7 +341,6 @@ def test_a_hugging_face_model_takes_a_loss_function(model, tmp_path):
         ({"task": "sft"}, "a task of your own"),
         ({"data": iter(points())}, "__len__"),
         ({"dtype": "bfloat16", "optimizer": lambda model, _: torch.optim.SGD(model.stages[0].parameters())}, "float32"),
-        ({"lora_rank": 4}, "--lora-rank works on a Hugging Face model"),
         ({"balancing_loss": 0.1}, "--balancing-loss works on a Hugging Face model"),
         ({"data": ["chats.jsonl"]}, "ModelProvider with a `tokenizer`"),
     ],
