@@ -1,4 +1,5 @@
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from lamella.backward import (
 )
 from lamella.errors import UserError
 from tests.backward.models import assert_equal, batch, gradients, mlp, mlp_loss, twins
+from tests.backward.test_rebuild import chain_of
 
 
 def through(passes, gradient, activation=None):
@@ -49,6 +51,25 @@ def test_passes_run_in_order_at_their_boundaries_like_tensor_hooks():
     handle.metadata["epoch"] = 3
     assert_equal(gradients(model, mlp_loss), gradients(plain, mlp_loss))
     assert seen == [("2", (), {"epoch": 3}), ("1", ("decay", "<lambda>"), {"epoch": 3}), ("0", (), {"epoch": 3})]
+
+
+def test_passes_see_a_complex_gradient_as_pairs():
+    gradient = torch.tensor([3 + 0j, 4j])
+    torch.testing.assert_close(through([Clip(0.5), Statistics(), Synthetic(warmup=1)], gradient), gradient / 10)
+
+
+def test_outputs_that_hide_their_tensors_from_the_passes_are_refused():
+    @dataclass
+    class Outputs:
+        hidden: torch.Tensor
+
+    model, statistics = chain_of(lambda m, x: Outputs(m.linear(x)), 1), Statistics()
+    wrap(model, passes=[statistics])
+    with pytest.raises(UserError, match=r"no tensor in the Outputs.*register_dataclass"):
+        model(torch.ones(8))
+    torch.export.register_dataclass(Outputs)
+    model(torch.ones(8)).hidden.sum().backward()
+    assert statistics.report()["0/mean"] == 1
 
 
 def test_adjoint_state():

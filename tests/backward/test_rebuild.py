@@ -136,6 +136,78 @@ def test_eval_mode_between_forward_and_backward_changes_nothing(policy):
     assert_unchanged_by_wrap(cnn(), loss_fn, policy)
 
 
+def frozen_during_the_forward_pass(model):
+    """As a GAN treats its critic. The batch is square, so a rebuild that saved other tensors would go unnoticed."""
+    loss = model.requires_grad_(False)(torch.ones(8, 8) * model[0].linear.bias.requires_grad_()).square().sum()
+    model.requires_grad_(True)
+    return loss
+
+
+def frozen_after_the_forward_pass(model):
+    loss = mlp_loss(model.requires_grad_(True))
+    model[1].requires_grad_(False)
+    return loss
+
+
+def with_other_weights(model):
+    weights = {name: parameter * 2 for name, parameter in model.named_parameters()}
+    return mlp_loss(lambda x: torch.func.functional_call(model, weights, (x,)))
+
+
+def with_a_passing_hook(model):
+    with model[0].linear.register_forward_hook(lambda module, inputs, output: output + 1):
+        return mlp_loss(model)
+
+
+@pytest.mark.parametrize("policy", ["selective", "recompute"])
+@pytest.mark.parametrize(
+    "loss_fn", [frozen_during_the_forward_pass, frozen_after_the_forward_pass, with_other_weights, with_a_passing_hook]
+)
+def test_a_block_that_is_changed_before_backward_is_rebuilt_as_it_was(loss_fn, policy):
+    model = chain_of(lambda m, x: m.linear(m.linear(x).sin()))
+    parameters = list(model.parameters())
+    assert_unchanged_by_wrap(model, loss_fn, policy)
+    assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))
+    assert model[1].linear.weight.requires_grad == (loss_fn is not frozen_after_the_forward_pass)
+
+
+def test_a_tensor_and_a_generator_that_are_plain_attributes():
+    def block(m, x):
+        m.mean += x.detach().mean(0)
+        return m.linear((x - m.mean) * torch.rand(8, generator=m.generator)).sin()
+
+    model = chain_of(block, 1)
+    model[0].mean, model[0].generator = torch.zeros(8), torch.Generator().manual_seed(0)
+    assert_unchanged_by_wrap(model, mlp_loss, "recompute")
+
+
+@every_policy
+def test_an_input_that_was_made_in_inference_mode(policy):
+    with torch.inference_mode():
+        table = torch.randn(8)
+    model = chain_of(lambda m, x, table: m.linear(x + table).sin(), 1)
+    assert_unchanged_by_wrap(model, lambda m: m[0](torch.ones(2, 8), table).sum(), policy, passes=[Statistics()])
+
+
+def test_a_lazy_module_needs_its_weights_first():
+    model = nn.Sequential(nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d()))
+    with wrap(model):
+        with pytest.raises(UserError, match=r"LazyLinear.*no_grad"):
+            mlp_loss(model)
+        with torch.no_grad():
+            mlp_loss(model)
+    assert_unchanged_by_wrap(model, mlp_loss, "recompute")
+
+
+def test_a_part_that_overwrites_its_input_only_in_training_mode():
+    plain, model = twins(nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Dropout(inplace=True), nn.Linear(8, 8))))
+    wrap(model)
+    for training in (False, True):
+        for each in (plain, model):
+            each[1][0].train(training)
+        assert_equal(gradients(model, mlp_loss), gradients(plain, mlp_loss))
+
+
 @every_policy
 def test_token_ids_pytrees_and_keyword_arguments(policy):
     def block(m, state, *, ids, gain=1.0, label):

@@ -11,12 +11,9 @@ from lamella.backward.adjoint import AdjointState
 from lamella.backward.events import Events
 from lamella.backward.passes import Pass
 from lamella.backward.precision import dequantize, widen
+from lamella.backward.replay import version_of
 from lamella.errors import UserError
 from lamella.spmd import R, SpmdTypeError, get_local_type, has_local_type, is_type_checking, no_typecheck
-
-
-def boundary_name(block: str, output: int) -> str:
-    return f"{block}:{output}" if output else block
 
 
 def run_passes(passes: Sequence[Pass], adjoint: AdjointState, events: Events) -> AdjointState:
@@ -54,13 +51,18 @@ class Boundary:
 
     def watch(self, inputs: Sequence[Tensor]) -> None:
         """Before the block runs: note its inputs, and end its backward span when their gradient is known."""
-        self._inputs = {id(tensor): tensor._version for tensor in inputs}
+        self._inputs = {id(tensor): version_of(tensor) for tensor in inputs}
         first = next((tensor for tensor in inputs if tensor.grad_fn is not None), None)
         if first is not None and self.events:
             first.register_hook(self._span.end)
 
     def attach(self, outputs: Any) -> Any:
         leaves, structure = tree_flatten(outputs)
+        if self.passes and not any(isinstance(leaf, Tensor) for leaf in leaves):
+            raise UserError(
+                f"The passes find no tensor in the {type(outputs).__name__} that block {self.block!r} returned. Return "
+                "tensors, tuples, lists or dicts, or register a dataclass with torch.export.register_dataclass."
+            )
         found = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad}
         # What a block only hands on, like T5's position bias, belongs to the boundary of the block that made it.
         made = {key: tensor for key, tensor in found.items() if self._inputs.get(key) != tensor._version} or found
@@ -88,18 +90,25 @@ class Boundary:
         results = list(gradients)
         for index, gradient in enumerate(gradients):
             if gradient is not None and self.passes:
-                scaled = self.loss_scale != 1  # passes see the true gradient, whatever the loss was scaled by
-                adjoint = AdjointState(
-                    widen(gradient) / self.loss_scale if scaled else gradient,
-                    boundary_name(self.block, index),
-                    self.block,
-                    dict(self.metadata),
-                    activation=activations[index] if activations else None,
-                )
-                result = run_passes(self.passes, adjoint, self.events).tensor
-                results[index] = (result * self.loss_scale).to(gradient.dtype) if scaled else result
+                results[index] = self._run_passes(index, gradient, activations[index] if activations else None)
         self._span.start([result for result in results if result is not None])
         return results
+
+    def _run_passes(self, output: int, gradient: Tensor, activation: Tensor | None) -> Tensor:
+        if gradient.is_complex():  # passes see pairs of real numbers
+            pairs = None if activation is None else torch.view_as_real(activation.resolve_conj())
+            result = self._run_passes(output, torch.view_as_real(gradient.resolve_conj()), pairs)
+            return torch.complex(*result.unbind(-1))
+        scaled = self.loss_scale != 1  # passes see the true gradient, whatever the loss was scaled by
+        adjoint = AdjointState(
+            widen(gradient) / self.loss_scale if scaled else gradient,
+            boundary=f"{self.block}:{output}" if output else self.block,
+            block=self.block,
+            metadata=dict(self.metadata),
+            activation=activation,
+        )
+        result = run_passes(self.passes, adjoint, self.events).tensor
+        return (result * self.loss_scale).to(gradient.dtype) if scaled else result
 
 
 class _BackwardSpan:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from lamella.backward.replay import Conditions, snapshot
+from lamella.backward.replay import Conditions, snapshot, version_of
 from lamella.backward.selective import Playback, Recording
 from lamella.backward.store import Held, Shelf, Stored, overwritten
 from lamella.errors import UserError
@@ -78,7 +78,7 @@ class Call:
         habits = self.habits
         leaves, self._structure = tree_flatten((args, kwargs))
         inputs = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
-        before = {key: (tensor._version, tensor.requires_grad) for key, tensor in inputs.items()}
+        before = {key: (version_of(tensor), tensor.requires_grad) for key, tensor in inputs.items()}
         careful = habits.inputs or not habits.known
         with no_typecheck():
             copies = {key: tensor.detach().clone() for key, tensor in inputs.items() if careful}
@@ -99,7 +99,7 @@ class Call:
         with saved_tensors_hooks(pack, _Slot.get), recording or nullcontext():
             outputs = self.forward(self.block, *args, **kwargs)
 
-        written = {key for key, tensor in inputs.items() if tensor._version != before[key][0]}
+        written = {key for key, tensor in inputs.items() if version_of(tensor) != before[key][0]}
         habits.known = True
         habits.inputs |= bool(written)
         habits.buffers |= conditions.written_buffers()
@@ -120,7 +120,7 @@ class Call:
             saved = {key: _Input(self.shelf.put(kept[key]), before[key][1], key in written) for key in kept}
         self._leaves = [saved[id(leaf)] if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self._conditions = conditions
-        self._versions = [parameter._version for parameter in conditions.parameters]
+        self._versions = list(map(version_of, conditions.parameters))
         if recording:
             self._playback = recording.finish(results_needed, outputs, self.shelf)
         return outputs
@@ -133,7 +133,7 @@ class Call:
         name = self.shelf.block
         if conditions is None:
             raise UserError(f"Block {name!r} failed in an earlier pass; run the forward pass again.")
-        if self._versions != [p._version for p in conditions.parameters] or not conditions.is_intact():
+        if self._versions != list(map(version_of, conditions.parameters)) or not conditions.is_intact():
             raise overwritten(name)
         slots = self._slots[::-1]
         unwanted = next(index for index, reference in enumerate(slots) if reference() is not None)
@@ -162,6 +162,6 @@ class Call:
 
 def _diverged(block: str) -> UserError:
     return UserError(
-        f"Block {block!r} did other work when it was rebuilt than in its forward pass. It may read a global that "
-        "changed, or a random generator of its own; give it the policy 'keep'."
+        f"Block {block!r} did other work when it was rebuilt than in its forward pass. It may depend on a global "
+        "setting or on Python's random numbers; call backward under the same settings, or give it the policy 'keep'."
     )

@@ -5,16 +5,19 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import Enum
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
+from lamella.errors import UserError
 from lamella.kernels.backend import current_backend, use_backend
 
 # BatchNorm writes its statistics without telling autograd, so buffers up to this size are copied on every call.
 _SMALL_BUFFER = 1 << 16
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_FORWARD_HOOKS = [key for key in _MODULE_INTERNALS if key.startswith("_forward_")]
 
 
 class RandomState:
@@ -31,28 +34,18 @@ class RandomState:
 
 
 class Conditions:
-    """Random state, autocast, kernel choice and the block's own buffers and attributes, as a call found them."""
+    """Random state, autocast, kernel choice and all that the block's modules hold, as a call found them."""
 
     def __init__(self, block: nn.Module, inputs: list[Tensor], large_buffers: Collection[str] | None) -> None:
         """Of the large buffers, copy those that `large_buffers` names, or all if it is None."""
-        self.parameters: list[Tensor] = []
+        self._large_buffers = large_buffers
+        self._weights: list[_Weight] = []
         self._buffers: dict[str, tuple[Tensor, int]] = {}
         self._uncopied: set[str] = set()
-        self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
-        for prefix, module in block.named_modules():
-            self.parameters += [parameter for parameter in module._parameters.values() if parameter is not None]
-            buffers = dict(module._buffers)
-            for key, buffer in buffers.items():
-                if buffer is None or buffer.is_inference():
-                    continue
-                name = f"{prefix}.{key}"
-                self._buffers[name] = buffer, buffer._version
-                if buffer.numel() <= _SMALL_BUFFER or large_buffers is None or name in large_buffers:
-                    buffers[key] = buffer.clone()
-                else:
-                    self._uncopied.add(name)
-            own = {key: _as_it_stands(vars(module)[key]) for key in vars(module).keys() - _MODULE_INTERNALS}
-            self._attributes.append((module, vars(module) | own | {"_buffers": buffers}))
+        self._copies: dict[int, Tensor] = {}  # so that what two modules share stays shared
+        self._generators: dict[torch.Generator, Tensor] = {}
+        self._attributes = [(module, self._attributes_of(module, prefix)) for prefix, module in block.named_modules()]
+        self.parameters = [weight.tensor for weight in self._weights]
 
         devices = {tensor.device for tensor in (*inputs, *self.parameters)}
         self.devices = {device for device in devices if device.type not in ("cpu", "meta")}
@@ -62,6 +55,35 @@ class Conditions:
             for kind in {"cpu", *(device.type for device in self.devices)}
         }
         self._backend = current_backend()
+
+    def _attributes_of(self, module: nn.Module, prefix: str) -> dict[str, Any]:
+        if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
+            raise UserError(
+                f"A {type(module).__name__} cannot be rebuilt before it has its weights; "
+                "run the model once under torch.no_grad() first."
+            )
+        parameters = module._parameters.items()
+        self._weights += [_Weight(module, key, p, p.requires_grad) for key, p in parameters if p is not None]
+        now = vars(module)
+        own = {key: self._as_it_stands(f"{prefix}.{key}", now[key]) for key in now.keys() - _MODULE_INTERNALS}
+        buffers = {key: self._as_it_stands(f"{prefix}.{key}", buffer) for key, buffer in module._buffers.items()}
+        return now | own | {key: now[key].copy() for key in _FORWARD_HOOKS} | {"_buffers": buffers}
+
+    def _as_it_stands(self, name: str, value: Any) -> Any:
+        if isinstance(value, torch.Generator):
+            self._generators[value] = value.get_state()
+        if not isinstance(value, Tensor):
+            return value.copy() if type(value) in (list, dict, set) else value
+        if value.grad_fn is not None:
+            # Left by the last call, like a side loss. Its graph would keep every earlier call alive in turn.
+            return value.detach().requires_grad_()
+        if value.requires_grad or value.is_inference():  # the block cannot write to these
+            return value
+        self._buffers[name] = value, value._version
+        if value.numel() <= _SMALL_BUFFER or self._large_buffers is None or name in self._large_buffers:
+            return self._copies.setdefault(id(value), value.clone())
+        self._uncopied.add(name)
+        return value
 
     def written_buffers(self) -> set[str]:
         return {name for name, (buffer, version) in self._buffers.items() if buffer._version != version}
@@ -75,20 +97,43 @@ class Conditions:
         with ExitStack() as stack:
             stack.callback(RandomState(self.devices).restore)
             self._random.restore()
+            for generator, state in self._generators.items():
+                stack.callback(generator.set_state, generator.get_state())
+                generator.set_state(state)
             for kind, (dtype, enabled) in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             stack.enter_context(use_backend(self._backend))
             for module, attributes in self._attributes:
                 stack.callback(object.__setattr__, module, "__dict__", vars(module))
                 object.__setattr__(module, "__dict__", attributes)
+            for weight in self._weights:
+                weight.bring_back(stack)
             yield
 
 
-def _as_it_stands(attribute: Any) -> Any:
-    if isinstance(attribute, Tensor) and attribute.grad_fn is not None:
-        # Left by the last call, like a side loss. Its graph would keep every earlier call alive in turn.
-        return attribute.detach().requires_grad_()
-    return attribute.copy() if type(attribute) in (list, dict, set) else attribute
+class _Weight(NamedTuple):
+    """A parameter of `module`. It may be frozen, thawed or, by `functional_call`, replaced before the rebuild."""
+
+    module: nn.Module
+    key: str
+    tensor: Tensor
+    requires_grad: bool
+
+    def bring_back(self, stack: ExitStack) -> None:
+        if self.tensor.requires_grad != self.requires_grad:
+            stack.callback(self.tensor.requires_grad_, not self.requires_grad)
+            self.tensor.requires_grad_(self.requires_grad)
+        parameters: dict[str, Any] = self.module._parameters
+        now = parameters.get(self.key)
+        # FSDP swaps shards and whole weights by itself, and must find what it left.
+        if now is not self.tensor and not any(hasattr(each, "_local_tensor") for each in (now, self.tensor)):
+            stack.callback(parameters.__setitem__, self.key, now)
+            parameters[self.key] = self.tensor
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor was written to. One made in inference mode has no count, and cannot be written to later."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def snapshot(value: Any, copies: dict[int, Any]) -> Any:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from lamella.backward.allocators import Allocator, PinnedPool, Unpooled, page_si
 from lamella.backward.events import Events
 from lamella.backward.policy import Policy
 from lamella.backward.precision import dequantize, quantize
+from lamella.backward.replay import version_of
 from lamella.errors import UserError
 
 _ALLOCATORS = {"pool": PinnedPool, "none": Unpooled}
@@ -21,19 +23,23 @@ class BoundaryStore:
     """Holds saved tensors, on their device or on the host, and counts their bytes.
 
     `allocator` is `pool`, `none` or an `Allocator`. While a block runs its backward pass, the offloaded tensors of the
-    `prefetch` blocks before it are on their way back.
+    `prefetch` blocks before it are on their way back. It counts `device_bytes`, `host_bytes`, `peak_device_bytes` and
+    `peak_host_bytes`.
     """
 
-    def __init__(self, allocator: str | Allocator = "pool", prefetch: int = 1) -> None:
+    def __init__(self, allocator: str | Allocator = "pool", *, prefetch: int = 1) -> None:
         if isinstance(allocator, str) and allocator not in _ALLOCATORS:
             raise UserError(f"Unknown allocator {allocator!r}; choose pool or none, or pass an Allocator.")
+        if prefetch < 0:
+            raise UserError(f"prefetch is a number of blocks, 0 or more, not {prefetch}.")
         self.allocator: Allocator = _ALLOCATORS[allocator]() if isinstance(allocator, str) else allocator
         self.prefetch = prefetch
         self.device_bytes = self.host_bytes = self.peak_device_bytes = self.peak_host_bytes = 0
         self._newest: weakref.ref[Shelf] | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[Allocator, int]]:
-        return BoundaryStore, (self.allocator, self.prefetch)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts empty."""
+        return BoundaryStore, (self.allocator,), {"prefetch": self.prefetch}
 
     def _count(self, device: int = 0, host: int = 0) -> None:
         self.device_bytes += device
@@ -46,10 +52,10 @@ class Held:
     """A tensor that stays as it is. Saved-tensor hooks turn off autograd's check for writes, so this repeats it."""
 
     def __init__(self, tensor: Tensor, block: str) -> None:
-        self._tensor, self._version, self._block = tensor.detach(), tensor._version, block
+        self._tensor, self._version, self._block = tensor.detach(), version_of(tensor), block
 
     def is_intact(self) -> bool:
-        return self._tensor._version == self._version
+        return version_of(self._tensor) == self._version
 
     def get(self) -> Tensor:
         if not self.is_intact():
@@ -93,7 +99,7 @@ class Shelf:
         if not _is_plain(tensor) or tensor.untyped_storage() in self._residents:
             return Held(tensor, self.block)
         seen = self._seen.setdefault(tensor.untyped_storage(), weakref.WeakValueDictionary())
-        key = (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor._version)
+        key = (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), version_of(tensor))
         entry = seen.get(key)
         if entry is None:
             if self.policy.offload and not self._entries:
@@ -146,12 +152,8 @@ class _Entry:
 
     def __init__(self, shelf: Shelf, tensor: Tensor, dtype: torch.dtype | None) -> None:
         self._shelf, self._store = shelf, shelf.store
-        self._shape, self._strides, self._dtype, self._device = (
-            tensor.shape,
-            tensor.stride(),
-            tensor.dtype,
-            tensor.device,
-        )
+        self._shape, self._strides = tensor.shape, tensor.stride()
+        self._dtype, self._device = tensor.dtype, tensor.device
         self._pages: list[Tensor] = []
         self._copied: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None
         self._resident: Held | None = None

@@ -164,7 +164,7 @@ class _Runner:
             with use_backend("triton"):
                 wants_triton(torch.empty(0, device=device))
         self.is_plain = self.policy == Policy() and not self.passes
-        self.habits: defaultdict[bool, Habits] = defaultdict(Habits)  # in training and in evaluation
+        self.habits: defaultdict[tuple[bool, ...], Habits] = defaultdict(Habits)  # by which parts are in training mode
 
     @property
     def plain(self) -> Forward:
@@ -216,7 +216,8 @@ class _Runner:
                 warnings.warn(message, stacklevel=1)
         # The recording of a selective block cannot see into compiled code.
         forward = self.eager if mode == "selective" else self.plain
-        return Call(self.block, forward, self._shelf(), self.habits[self.block.training]).run(args, kwargs)
+        habits = self.habits[tuple(module.training for module in self.block.modules())]
+        return Call(self.block, forward, self._shelf(), habits).run(args, kwargs)
 
     def _run_whole(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run code that decides for itself what to save, and store that."""
