@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lamella.backward import AdjointState, Pass, check_gradients, wrap
+from lamella.backward import AdjointState, Pass, compare_gradients, wrap
 
 
 class LowRank(Pass):
@@ -57,7 +57,7 @@ def train(passes):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # the tensors are tiny
-    print("At full rank the pass should do nothing.", check_gradients(make_model(), loss_of, passes=[LowRank(32)]))
+    print("At full rank the pass should do nothing.", compare_gradients(make_model(), loss_of, passes=[LowRank(32)]))
     print(f"whole gradient: loss {train([]):.2f}")
     for rank in (8, 1):
         low_rank = LowRank(rank, at="[012]")

@@ -1,11 +1,13 @@
 """Small models, each with a function from the model and a step number to a loss."""
 
 import copy
+from collections import Counter
 
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lamella.models import Decoder, DecoderConfig
 
@@ -87,6 +89,35 @@ MODELS = {
     "bert": (bert, transformers_loss),
     "t5": (t5, transformers_loss),
 }
+
+
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.linear = function, nn.Linear(8, 8)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def chain_of(function, depth=2):
+    return nn.Sequential(*(Lambda(function) for _ in range(depth)))
+
+
+class Operators(TorchDispatchMode):
+    def __enter__(self):
+        self.counts = Counter()
+        super().__enter__()
+        return self.counts
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func.overloadpacket.__name__] += 1
+        return func(*args, **(kwargs or {}))
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x.clone())
 
 
 def twins(model):

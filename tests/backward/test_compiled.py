@@ -8,6 +8,7 @@ from lamella.backward import Runtime, Statistics, wrap
 from tests.backward.models import (
     EAGER_GRAPHS,
     batch,
+    chain_of,
     cnn,
     cnn_loss,
     decoder,
@@ -17,7 +18,6 @@ from tests.backward.models import (
     mlp_loss,
     twins,
 )
-from tests.backward.test_rebuild import chain_of
 
 
 class Graphs:

@@ -13,8 +13,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleInterleavedZeroB
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lamella.backward import Decay, wrap
-from tests.backward.models import EAGER_GRAPHS, POLICIES, batch, gradients, mlp, mlp_loss
-from tests.backward.test_rebuild import Operators, chain_of
+from tests.backward.models import EAGER_GRAPHS, POLICIES, Operators, batch, chain_of, gradients, mlp, mlp_loss
 from tests.support.ranks import run_ranks
 
 DECAY = 0.5

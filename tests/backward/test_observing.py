@@ -4,10 +4,20 @@ import pytest
 import torch
 from torch import nn
 
-from lamella.backward import Clip, Decay, NonFiniteTracer, Profiler, Runtime, Statistics, check_gradients, wrap
+from lamella.backward import Clip, Decay, NonFiniteTracer, Profiler, Runtime, Statistics, compare_gradients, wrap
 from lamella.errors import UserError
-from tests.backward.models import assert_equal, cnn, cnn_loss, gradients, mlp, mlp_loss, twins
-from tests.backward.test_rebuild import Lambda, Operators, chain_of
+from tests.backward.models import (
+    Lambda,
+    Operators,
+    assert_equal,
+    chain_of,
+    cnn,
+    cnn_loss,
+    gradients,
+    mlp,
+    mlp_loss,
+    twins,
+)
 
 
 def started(model, **options):
@@ -90,16 +100,23 @@ def test_a_non_finite_gradient_is_traced_to_its_block(policy, culprit):
     assert tracer.origin() == {None: None, "loss": "after 2"}.get(culprit, str(culprit))
 
 
+def test_a_nan_from_the_forward_pass_is_traced_to_its_block_past_sparse_gradients():
+    model = nn.Sequential(nn.Embedding(2, 8, sparse=True), Lambda(lambda m, x: m.linear(x).log()), nn.Linear(8, 8))
+    with NonFiniteTracer(wrap(model)) as tracer:
+        model(torch.arange(2)).square().sum().backward()
+    assert tracer.origin() == "forward 1"
+
+
 def test_the_check_passes_a_sound_model_and_changes_nothing():
     model, before = twins(cnn())
     random = torch.get_rng_state()
-    result = check_gradients(model, cnn_loss, "selective+offload", blocks=list(model))
+    result = compare_gradients(model, cnn_loss, "selective+offload", blocks=list(model))
     assert result and "match plain backward" in str(result)
     assert_equal([model.state_dict(), torch.get_rng_state()], [before.state_dict(), random])
 
 
 def test_the_check_names_what_differs():
-    result = check_gradients(mlp(2), mlp_loss, passes=[Decay(0.5, at="0")])
+    result = compare_gradients(mlp(2), mlp_loss, passes=[Decay(0.5, at="0")])
     assert not result and "gradient of 0.0.weight" in str(result)
     assert all(name.startswith("gradient of 0.") for name in result.failures)
 
@@ -108,4 +125,4 @@ def test_the_check_names_what_differs():
         model[0].function = lambda m, x: m.linear(x * torch.rand(8, generator=generator))
         return mlp_loss(model)
 
-    assert list(check_gradients(chain_of(None, 1), with_own_generator).failures) == ["gradient of 0.linear.weight"]
+    assert list(compare_gradients(chain_of(None, 1), with_own_generator).failures) == ["gradient of 0.linear.weight"]

@@ -20,12 +20,11 @@ from lamella.backward import (
     Statistics,
     Synthetic,
     TopK,
-    pass_from_spec,
     wrap,
 )
+from lamella.backward.specs import pass_from_spec
 from lamella.errors import UserError
-from tests.backward.models import assert_equal, batch, gradients, mlp, mlp_loss, twins
-from tests.backward.test_rebuild import chain_of
+from tests.backward.models import assert_equal, batch, chain_of, gradients, mlp, mlp_loss, twins
 
 
 def through(passes, gradient, activation=None):
@@ -73,7 +72,7 @@ def test_outputs_that_hide_their_tensors_from_the_passes_are_refused():
 
 
 def test_adjoint_state():
-    state = AdjointState(torch.tensor([[3.0, -4.0], [0.0, 0.0]], requires_grad=True), "b", metadata={"k": 1})
+    state = AdjointState(torch.tensor([[3.0, -4.0], [0.0, 0.0]], requires_grad=True), boundary="b", metadata={"k": 1})
     assert (state.norm(), state.norm(1)) == (5, 7)
     expected = {"norm": 5, "mean": -0.25, "std": 6.1875**0.5, "min": -4, "max": 3, "numel": 4, "nonfinite": 0}
     assert {key: value.item() for key, value in state.statistics().items()} == pytest.approx(expected)
@@ -242,6 +241,36 @@ def test_decoupled_blocks_have_their_gradients_before_the_loss_exists():
     assert train(sequential, Scheduler()) == [[False] * 3] * 6
     assert train(decoupled, Decoupled()) == [[False] * 3] * 2 + [[True, True, False]] * 4
     torch.testing.assert_close(decoupled.state_dict(), sequential.state_dict())
+
+
+def test_a_pass_needs_no_base_init_and_may_keep_numbers():
+    class Counting(Pass):
+        def __init__(self):
+            self.at = "0"
+
+        def __call__(self, adjoint):
+            self.state[adjoint.boundary]["calls"] = self.state[adjoint.boundary].get("calls", 0) + 1
+
+    first, second = (wrap(model, passes=[Counting()]) for model in twins(mlp()))
+    mlp_loss(first.blocks["0"]).backward()
+    second.load_state_dict(first.state_dict())
+    mlp_loss(second.blocks["0"]).backward()
+    assert second.state_dict() == {"0": {"0.counting": {"calls": 2}}}
+
+
+def test_a_condition_without_a_dimension_for_its_features_is_refused():
+    with pytest.raises(UserError, match=r"\[rows, features\], not \[3\]"):
+        through([Synthetic(condition=lambda metadata: torch.arange(3))], torch.ones(3, 4))
+
+
+def test_a_grad_scaler_is_hidden_from_the_passes():
+    plain, model = twins(mlp(1))
+    wrap(plain, passes=[Clip(0.01)])
+    handle, scaler = wrap(model, passes=[Clip(0.01)]), torch.amp.GradScaler("cpu")
+    handle.loss_scale = scaler.get_scale()
+    scaler.scale(mlp_loss(model)).backward()
+    scaler.unscale_(torch.optim.SGD(model.parameters()))
+    assert_equal(model[0][0].weight.grad, gradients(plain, mlp_loss)["0.0.weight"])
 
 
 def times(adjoint, factor: float = 2.0):

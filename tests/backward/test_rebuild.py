@@ -3,13 +3,11 @@
 import copy
 import gc
 import weakref
-from collections import Counter
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import lamella.kernels.fp8  # noqa: F401
 from lamella.backward import Runtime, Statistics, wrap
@@ -17,8 +15,10 @@ from lamella.backward.selective import is_expensive
 from lamella.errors import UserError
 from tests.backward.models import (
     POLICIES,
+    Operators,
     assert_equal,
     batch,
+    chain_of,
     cnn,
     cnn_loss,
     decoder,
@@ -39,30 +39,6 @@ def assert_unchanged_by_wrap(model, loss_fn, policy, **options):
     for seed in (1, 2):
         assert_equal(gradients(model, loss_fn, seed), gradients(plain, loss_fn, seed))
     return handle
-
-
-class Lambda(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function, self.linear = function, nn.Linear(8, 8)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
-
-
-def chain_of(function, depth=2):
-    return nn.Sequential(*(Lambda(function) for _ in range(depth)))
-
-
-class Operators(TorchDispatchMode):
-    def __enter__(self):
-        self.counts = Counter()
-        super().__enter__()
-        return self.counts
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.counts[func.overloadpacket.__name__] += 1
-        return func(*args, **(kwargs or {}))
 
 
 @every_policy

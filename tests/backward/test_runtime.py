@@ -5,7 +5,7 @@ from torch import nn
 
 from lamella.backward import Decoupled, Microbatched, Noise, Runtime, Statistics
 from lamella.errors import UserError
-from tests.backward.models import assert_equal, batch, gradients, mlp, mlp_loss, twins
+from tests.backward.models import Residual, assert_equal, batch, gradients, mlp, mlp_loss, twins
 
 X, Y = batch(0, 7, 8)
 
@@ -131,6 +131,8 @@ def test_a_failed_step_leaves_no_gradient_behind():
     ("act", "message"),
     [
         (lambda: Runtime(nn.Linear(2, 2)), r"Use wrap\(model\)"),
+        (lambda: Runtime(Residual(*mlp())), "forward of its own"),
+        (lambda: Runtime(mlp(), sgd(mlp())).apply_gradients({"0.0.bias": X}), "must be this Runtime's parameters"),
         (lambda: Runtime([]), "at least one block"),
         (lambda: Runtime([torch.relu]), "no nn.Module"),
         (lambda: Runtime(mlp(), clip=0), "above 0"),

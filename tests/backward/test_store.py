@@ -7,8 +7,7 @@ from torch import nn
 from lamella.backward import BoundaryStore, PinnedPool, Policy, Prefetching, Runtime, Scheduler, wrap
 from lamella.backward.allocators import page_sizes
 from lamella.errors import UserError
-from tests.backward.models import assert_equal, decoder, gradients, mlp, mlp_loss, tokens, twins
-from tests.backward.test_rebuild import chain_of
+from tests.backward.models import assert_equal, chain_of, decoder, gradients, mlp, mlp_loss, tokens, twins
 
 ROWS = 128
 BOUNDARY = ROWS * 8 * 4  # bytes: one 4 KiB page

@@ -20,7 +20,21 @@ from lamella.backward import (
     find_blocks,
     wrap,
 )
-from tests.backward.models import MODELS, POLICIES, batch, bert, cnn, decoder, gpt2, gradients, mlp, t5, tokens, twins
+from tests.backward.models import (
+    MODELS,
+    POLICIES,
+    Residual,
+    batch,
+    bert,
+    cnn,
+    decoder,
+    gpt2,
+    gradients,
+    mlp,
+    t5,
+    tokens,
+    twins,
+)
 
 STEPS = 20
 
@@ -163,11 +177,6 @@ def test_runtime_follows_plain_backward(name, scheduler):
             return runtime.compute_gradients(x, loss_fn, y)[0]
 
         assert_follows(train(model, backward), expected)
-
-
-class Residual(nn.Sequential):
-    def forward(self, x):
-        return x + super().forward(x.clone())
 
 
 class Mix(nn.Module):

@@ -11,8 +11,19 @@ from lamella import spmd
 from lamella.backward import Clip, Policy, Statistics, find_blocks, wrap
 from lamella.errors import UserError
 from lamella.kernels.backend import current_backend, use_backend
-from tests.backward.models import EAGER_GRAPHS, MODELS, POLICIES, assert_equal, decoder, gradients, mlp, mlp_loss, twins
-from tests.backward.test_rebuild import Operators, chain_of
+from tests.backward.models import (
+    EAGER_GRAPHS,
+    MODELS,
+    POLICIES,
+    Operators,
+    assert_equal,
+    chain_of,
+    decoder,
+    gradients,
+    mlp,
+    mlp_loss,
+    twins,
+)
 
 
 @pytest.mark.parametrize(
@@ -186,8 +197,10 @@ def test_triton_without_a_gpu_is_refused(monkeypatch):
         ({"policy": {"2": Policy(device="rocm:99")}}, "asks for rocm:99"),
         ({"policy": Policy(device="tpu")}, "Unknown device"),
         ({"passes": [Clip(at="7")]}, "No block is named '7'"),
-        ({"passes": ["clip"]}, "pass_from_spec"),
-        ({"passes": [Clip]}, "pass_from_spec"),
+        ({"passes": ["clip"]}, "instance of Pass"),
+        ({"passes": [Clip]}, "instance of Pass"),
+        ({"passes": Clip()}, "must be a list"),
+        ({"policy": None}, "Unknown policy"),
         ({"blocks": [nn.Linear(1, 1)]}, "not part of the model"),
     ],
 )
@@ -205,4 +218,8 @@ def test_wrapping_twice_or_without_blocks_is_refused():
         wrap(model)
     with pytest.raises(UserError, match="no repeated blocks in Linear"):
         wrap(nn.Linear(2, 2))
+    with pytest.raises(UserError, match="not list"):
+        wrap(list(mlp()))
+    with pytest.raises(UserError, match=r"never called; name its parts: 'blocks\.\*'"):
+        wrap(decoder(), blocks=["blocks"])
     assert wrap(nn.Linear(2, 2), "keep").blocks == {}

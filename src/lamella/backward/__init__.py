@@ -3,16 +3,16 @@
 from lamella.backward.adjoint import AdjointState
 from lamella.backward.allocators import Allocator, PinnedPool
 from lamella.backward.blocks import find_blocks
-from lamella.backward.diagnosis import NonFiniteTracer, check_gradients
+from lamella.backward.diagnosis import NonFiniteTracer, compare_gradients
 from lamella.backward.events import Event
 from lamella.backward.passes import Clip, Decay, Noise, Pass, Quantize, Statistics, TopK
 from lamella.backward.policy import Policy
 from lamella.backward.profiler import Profiler
 from lamella.backward.runtime import Runtime
-from lamella.backward.schedulers import Decoupled, Microbatched, Prefetching, Scheduler, Step
-from lamella.backward.specs import pass_from_spec
+from lamella.backward.schedulers import Microbatched, Prefetching, Scheduler, Step
+from lamella.backward.specs import pass_from_spec as pass_from_spec
 from lamella.backward.store import BoundaryStore
-from lamella.backward.synthetic import Synthetic
+from lamella.backward.synthetic import Decoupled, Synthetic
 from lamella.backward.wrapping import Handle, wrap
 
 __all__ = [
@@ -39,8 +39,7 @@ __all__ = [
     "Step",
     "Synthetic",
     "TopK",
-    "check_gradients",
+    "compare_gradients",
     "find_blocks",
-    "pass_from_spec",
     "wrap",
 ]

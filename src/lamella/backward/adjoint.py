@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ class AdjointState:
     """
 
     tensor: Tensor
+    _: KW_ONLY
     boundary: str = ""
     block: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -38,6 +39,7 @@ class AdjointState:
         return widen(self.tensor) if self.scale is None else dequantize(self.tensor, self.scale, self.scale.dtype)
 
     def norm(self, order: float = 2.0) -> Tensor:
+        """The norm of all the values together, as a scalar on the device."""
         return torch.linalg.vector_norm(self._values(), order)
 
     def statistics(self) -> dict[str, Tensor]:
@@ -56,6 +58,7 @@ class AdjointState:
         return self.replace(values, scale=scale)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> "AdjointState":
+        """The values that `quantize` stands for, in `dtype`."""
         return self.replace(dequantize(self.tensor, self.scale, dtype))
 
     def top_k(self, fraction: float) -> "AdjointState":
@@ -72,7 +75,9 @@ class AdjointState:
         return self.replace(tensor, scale=None if self.scale is None else self.scale.to(tensor.device))
 
     def clone(self) -> "AdjointState":
+        """As `Tensor.clone`."""
         return self.replace(self.tensor.clone(), scale=self.scale)
 
     def detach(self) -> "AdjointState":
+        """As `Tensor.detach`."""
         return self.replace(self.tensor.detach(), scale=self.scale)

@@ -30,7 +30,8 @@ class Allocator(Protocol):
     def allocate(self, nbytes: int, device: torch.device) -> Tensor:
         """A uint8 host tensor of `nbytes`, for data that lives on `device`."""
 
-    def release(self, page: Tensor, device: torch.device) -> None: ...
+    def release(self, page: Tensor, device: torch.device) -> None:
+        """Take back a page that `allocate` gave."""
 
 
 class Unpooled:

@@ -23,8 +23,12 @@ def _members(module: nn.Module, prefix: str, accept: Callable[[nn.Module], bool]
             yield from _members(child, f"{prefix}{name}.", accept)
 
 
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
 def _can_run(container: nn.Module) -> bool:
-    return all(type(child).forward is not nn.Module.forward for child in container.children())
+    return all(map(has_forward, container.children()))
 
 
 def _is_sequence(container: nn.Module) -> bool:

@@ -16,7 +16,8 @@ from lamella.errors import UserError
 
 
 def _is_finite(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [getattr(tensor, "_local_tensor", tensor).isfinite().all() for tensor in tensors]
+    shards = (getattr(tensor, "_local_tensor", tensor).detach() for tensor in tensors)
+    return [(shard._values() if shard.is_sparse else shard).isfinite().all() for shard in shards]
 
 
 class NonFiniteTracer:
@@ -24,11 +25,12 @@ class NonFiniteTracer:
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._seen: list[tuple[str, list[Tensor]]] = []
+        self._forward: list[tuple[str, list[Tensor]]] = []
+        self._backward: list[tuple[str, list[Tensor]]] = []
 
     def __enter__(self) -> "NonFiniteTracer":
-        self._seen.clear()
-        self._unsubscribe = self._handle.events.subscribe(self._hear, "backward_start", "backward_end")
+        self._forward, self._backward = [], []
+        self._unsubscribe = self._handle.events.subscribe(self._hear, "forward_end", "backward_start", "backward_end")
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -36,25 +38,28 @@ class NonFiniteTracer:
 
     def _hear(self, event: Event) -> None:
         assert event.block is not None
-        tensors = event.data["gradients"]
-        if event.kind == "backward_start":
-            self._seen.append((f"after {event.block}", _is_finite(tensors)))
+        if event.kind == "forward_end":  # further outputs may be masks, which hold infinities on purpose
+            self._forward.append((f"forward {event.block}", _is_finite(event.data["outputs"][:1])))
+        elif event.kind == "backward_start":
+            self._backward.append((f"after {event.block}", _is_finite(event.data["gradients"])))
         else:
-            parameters = self._handle.blocks[event.block].parameters()
-            self._seen.append(
-                (event.block, _is_finite([*tensors, *(p.grad for p in parameters if p.grad is not None)]))
-            )
+            own = [p.grad for p in self._handle.blocks[event.block].parameters() if p.grad is not None]
+            self._backward.append((event.block, _is_finite([*event.data["gradients"], *own])))
 
     def origin(self) -> str | None:
-        """The first block whose backward pass gave a NaN or an infinity, or None.
+        """Where a NaN or an infinity among the gradients came from, or None if there is none.
 
-        `after NAME` means that it reached the block NAME from outside the blocks: the loss, a head or a pass.
+        `NAME` is the backward pass of that block. `forward NAME` is the first block whose output already held one.
+        `after NAME` means that it reached that block from outside the blocks: the loss, a head or a pass.
         """
-        return next((place for place, flags in self._seen if not all(flags)), None)
+        forward, backward = (
+            next((place for place, finite in seen if not all(finite)), None) for seen in (self._forward, self._backward)
+        )
+        return backward and (forward or backward)
 
 
 @dataclass(frozen=True)
-class GradientCheck:
+class Comparison:
     """Each result's largest difference from plain backward, relative to its size. True if all are within tolerance."""
 
     errors: dict[str, float]
@@ -62,6 +67,7 @@ class GradientCheck:
 
     @property
     def failures(self) -> dict[str, float]:
+        """The errors beyond the tolerance."""
         return {name: error for name, error in self.errors.items() if not error <= self.tolerance}
 
     def __bool__(self) -> bool:
@@ -74,14 +80,14 @@ class GradientCheck:
         return "\n".join([f"These differ from plain backward by more than {self.tolerance:g}:", *lines])
 
 
-def check_gradients(
+def compare_gradients(
     model: nn.Module,
     loss_fn: Callable[[nn.Module], Tensor],
     policy: Policies = "recompute",
     *,
     tolerance: float = 1e-5,
     **options: Any,
-) -> GradientCheck:
+) -> Comparison:
     """Compare the loss, gradients and buffers of `loss_fn(model)` under `wrap(model, policy, **options)` with plain
     backward. Both run on copies of the unwrapped model, from the same random state, which is then put back.
     """
@@ -115,7 +121,7 @@ def check_gradients(
         else:
             difference = torch.where(got.to(want.device) == want, 0, got.to(want.device).double() - want.double())
             errors[name] = _largest(difference) / (max(sizes[name], floor) or 1.0)
-    return GradientCheck(errors, tolerance)
+    return Comparison(errors, tolerance)
 
 
 def _largest(tensor: Tensor) -> float:

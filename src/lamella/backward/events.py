@@ -18,7 +18,10 @@ _KINDS = (*(f"{span}_{edge}" for span in SPANS for edge in ("start", "end")), "s
 
 @dataclass(frozen=True)
 class Event:
-    """`time` is the host's clock: on a GPU the work has been queued by then, not done."""
+    """Something that happened in `block`, or in a whole step if that is None.
+
+    `time` is the host's clock: on a GPU the work has been queued by then, not done.
+    """
 
     kind: str
     block: str | None

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -32,20 +33,25 @@ class Pass:
     #: Whether `adjoint.activation` is filled, at the price of keeping a copy of the block's output.
     needs_activation: bool = False
 
+    # With these defaults, a subclass works even if its `__init__` does not call this one.
+    at: Where = None
+    _function: PassFunction | None = None
+
     def __init__(self, function: PassFunction | None = None, *, at: Where = None) -> None:
         if function is not None and (isinstance(function, type) or not callable(function)):
-            raise UserError(f"A pass is a Pass instance or a function, not {function!r}; see also pass_from_spec.")
-        self._function = function
-        self.at = None if at is None else [str(name) for name in ([at] if isinstance(at, str | int) else at)]
-        self.state: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+            raise UserError(f"A pass is a function or an instance of Pass, such as Clip(1.0), not {function!r}.")
+        self._function, self.at = function, at
+
+    @cached_property
+    def state(self) -> defaultdict[str, dict[str, Tensor]]:
+        """What the pass remembers, by boundary and name."""
+        return defaultdict(dict)
 
     @property
     def name(self) -> str:
+        """The function's name, or the class's in snake case."""
         own = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
         return getattr(self._function, "__name__", own)
-
-    def runs_at(self, block: str) -> bool:
-        return self.at is None or any(fnmatchcase(block, pattern) for pattern in self.at)
 
     def __call__(self, adjoint: AdjointState) -> AdjointState | Tensor | None:
         if self._function is None:
@@ -55,6 +61,15 @@ class Pass:
     def report(self) -> dict[str, float]:
         """Metrics to log. This may wait for the device, so call it once a step at most."""
         return {}
+
+
+def patterns_of(each: Pass) -> list[str]:
+    """YAML reads the block name 0 as a number."""
+    return [str(name) for name in ([each.at] if isinstance(each.at, str | int) else each.at or ())]
+
+
+def runs_at(each: Pass, block: str) -> bool:
+    return each.at is None or any(fnmatchcase(block, pattern) for pattern in patterns_of(each))
 
 
 def require(condition: bool, message: str) -> None:
@@ -73,9 +88,8 @@ class Clip(Pass):
 
     def __call__(self, adjoint: AdjointState) -> Tensor:
         values = widen(adjoint.tensor)
-        rows = (
-            values.flatten().unsqueeze(0) if not self.per_row or values.dim() == 0 else values.unsqueeze(-1).flatten(1)
-        )
+        by_row = self.per_row and values.dim() > 0
+        rows = values.unsqueeze(-1).flatten(1) if by_row else values.flatten().unsqueeze(0)
         norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
         return (rows * (self.max_norm / norms).clamp_max(1)).view(values.shape)
 

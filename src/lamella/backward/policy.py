@@ -1,7 +1,7 @@
 """What each block keeps for its backward pass, and where."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from fnmatch import fnmatchcase
 from typing import Literal, cast, get_args
 
@@ -25,6 +25,7 @@ class Policy:
     """
 
     mode: Mode = "keep"
+    _: KW_ONLY
     offload: bool = False
     dtype: torch.dtype | None = None
     device: str = "auto"
@@ -32,7 +33,10 @@ class Policy:
 
     def __post_init__(self) -> None:
         if self.mode not in get_args(Mode):
-            raise UserError(f"Unknown policy {self.mode!r}; choose keep, selective or recompute, and add +offload.")
+            raise UserError(
+                f"Unknown policy {self.mode!r}; choose keep, selective or recompute. To offload too, write "
+                "'recompute+offload' or Policy('recompute', offload=True)."
+            )
         if self.kernels not in (None, *get_args(Backend)):
             raise UserError(f"Unknown kernels {self.kernels!r}; choose one of {', '.join(get_args(Backend))}.")
         if self.dtype is not None:
@@ -63,11 +67,11 @@ def matching(pattern: str, names: Sequence[str]) -> list[str]:
 
 def assign_policies(policies: Policies, names: Sequence[str]) -> dict[str, Policy]:
     """One policy per block. In a mapping a later pattern wins, and a block that none matches keeps everything."""
-    if isinstance(policies, Policy | str):
-        return dict.fromkeys(names, Policy.parse(policies))
     if isinstance(policies, Mapping):
         chosen = {name: Policy.parse(policy) for key, policy in policies.items() for name in matching(key, names)}
         return dict.fromkeys(names, Policy()) | chosen
+    if isinstance(policies, str) or not isinstance(policies, Sequence):
+        return dict.fromkeys(names, Policy.parse(policies))
     if len(policies) != len(names):
         raise UserError(f"Got {len(policies)} policies for {len(names)} blocks; give one for each, or one for all.")
     return {name: Policy.parse(policy) for name, policy in zip(names, policies, strict=True)}

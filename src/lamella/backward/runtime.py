@@ -21,6 +21,7 @@ LossFunction = Callable[..., Tensor]
 
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_DOUBLE_SCALE = 2000
+_PLAIN_FORWARDS = (nn.Sequential.forward, nn.ModuleList.forward)
 
 
 def _autocast(tree: Any, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
@@ -79,17 +80,13 @@ class Runtime:
         self.handle = wrap(self._links, policy, all_blocks=list(modules), passes=passes, compile=compile, store=store)
         self.steps = self._steps_at_scale = 0
         if self.dtype == torch.float16:
-            halves = any(parameter.dtype == torch.float16 for parameter in self.parameters())
+            halves = any(parameter.dtype == torch.float16 for parameter in self._parameters())
             require(not halves, "Loss scaling needs float32 parameters; dtype=torch.float16 does the casting.")
             self.handle.loss_scale = _FIRST_LOSS_SCALE
 
-    def parameters(self) -> list[Tensor]:
-        """The blocks' parameters and the optimizer's, each once."""
-        groups = self.optimizer.param_groups if self.optimizer else []
-        return list(dict.fromkeys(chain(self._links.parameters(), *(group["params"] for group in groups))))
-
     def zero_grad(self) -> None:
-        for parameter in self.parameters():
+        """Drop the gradients of the blocks' parameters and of the optimizer's."""
+        for parameter in self._parameters():
             parameter.grad = None
 
     def train_step(self, inputs: Any, loss_fn: LossFunction, targets: Any = None) -> Tensor:
@@ -128,7 +125,7 @@ class Runtime:
             raise
         finally:
             self.handle.metadata = {}
-        return loss.detach(), {p: p.grad for p in self.parameters() if p.grad is not None}
+        return loss.detach(), {p: p.grad for p in self._parameters() if p.grad is not None}
 
     @torch.no_grad()
     def apply_gradients(self, gradients: Mapping[Tensor, Tensor] | None = None) -> Tensor | None:
@@ -138,8 +135,12 @@ class Runtime:
         """
         if self.optimizer is None:
             raise UserError("This Runtime has no optimizer; give it one, or use compute_gradients.")
-        parameters = self.parameters()
+        parameters = self._parameters()
         if gradients is not None:
+            require(
+                gradients.keys() <= set(parameters),
+                "The keys of the gradients must be this Runtime's parameters, as compute_gradients gives them.",
+            )
             for parameter in parameters:
                 parameter.grad = gradients[parameter].clone() if parameter in gradients else None
         norm = self._norm() if self.clip or self.dtype == torch.float16 else None
@@ -157,6 +158,7 @@ class Runtime:
         return counts | {"loss_scale": self.handle.loss_scale, "passes": self.handle.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from what `state_dict` gave."""
         self.handle.load_state_dict(state["passes"])
         self.steps, self._steps_at_scale = state["steps"], state["steps_at_scale"]
         if self.dtype == torch.float16:
@@ -173,8 +175,13 @@ class Runtime:
 
         return Step(self.handle, inputs, targets, loss)
 
+    def _parameters(self) -> list[Tensor]:
+        """The blocks' parameters and the optimizer's, each once."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return list(dict.fromkeys(chain(self._links.parameters(), *(group["params"] for group in groups))))
+
     def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+        return [parameter.grad for parameter in self._parameters() if parameter.grad is not None]
 
     @contextmanager
     def _scaled_gradients(self) -> Iterator[None]:
@@ -190,7 +197,7 @@ class Runtime:
 
     def _norm(self) -> Tensor:
         values = [g.coalesce().values() if g.is_sparse else g for g in self._gradients()]
-        device = next((parameter.device for parameter in self.parameters()), torch.device("cpu"))
+        device = next((parameter.device for parameter in self._parameters()), torch.device("cpu"))
         wide = [torch.linalg.vector_norm(v, dtype=torch.promote_types(v.dtype, torch.float32)) for v in values]
         squares = (
             torch.stack([norm.to(device) for norm in wide]).square().sum() if wide else torch.zeros((), device=device)
@@ -211,13 +218,14 @@ class Runtime:
 
 def _chain_of(model: nn.Module | Sequence[nn.Module]) -> dict[str, Any]:
     modules: dict[str, Any]
-    if isinstance(model, nn.Sequential | nn.ModuleList):
+    # A subclass with a forward of its own, like a residual one, is more than the chain of its members.
+    if isinstance(model, nn.Sequential | nn.ModuleList) and type(model).forward in _PLAIN_FORWARDS:
         modules = dict(model._modules)
     elif isinstance(model, Sequence):
         modules = {str(index): module for index, module in enumerate(model)}
     else:
         raise UserError(
-            f"Runtime takes a Sequential, a ModuleList or a list of modules, not {type(model).__name__}. "
+            f"Runtime takes a plain Sequential, a ModuleList or a list of modules, not {type(model).__name__}. "
             "Use wrap(model) for a model with a forward of its own, or [model] to make it one block."
         )
     require(bool(modules), "Runtime needs at least one block.")

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lamella.backward.passes import require
-from lamella.backward.synthetic import Synthetic
 from lamella.backward.wrapping import Handle
 
 Count = Callable[[Any], float | Tensor]
@@ -17,7 +16,7 @@ Count = Callable[[Any], float | Tensor]
 
 @dataclass(frozen=True)
 class Step:
-    """One batch, and the means to run it."""
+    """What a `Scheduler` gets: one batch, and the means to run it."""
 
     handle: Handle
     inputs: Any
@@ -36,11 +35,13 @@ class Step:
         return self.handle.loss_scale
 
     def forward(self, inputs: Any) -> Any:
+        """Run all the blocks."""
         for block in self.blocks.values():
             inputs = block(inputs)
         return inputs
 
     def backward(self, loss: Tensor) -> None:
+        """Add the gradients of `loss` to `.grad`."""
         (loss if self.scale == 1 else loss * self.scale).backward()
 
     def split(self, parts: int, count: Count | None = None) -> list[tuple[Any, Any, float]]:
@@ -56,9 +57,7 @@ class Step:
         parts = min(parts, rows)
         slices = [slice(rows * index // parts, rows * (index + 1) // parts) for index in range(parts)]
         pieces = [_take(batch, part) for part in slices]
-        counts = [
-            float(count(piece[1])) if count else s.stop - s.start for piece, s in zip(pieces, slices, strict=True)
-        ]
+        counts = [float(count(targets)) for _, targets in pieces] if count else [s.stop - s.start for s in slices]
         require(sum(counts) > 0, "The batch has nothing to learn from: its targets count to 0.")
         return [(*piece, n / sum(counts)) for piece, n in zip(pieces, counts, strict=True) if n]
 
@@ -101,7 +100,7 @@ class Prefetching(Scheduler):
 class Microbatched(Scheduler):
     """Runs the batch in `parts`, one after another. See `Step.split` for `count`."""
 
-    def __init__(self, parts: int, count: Count | None = None) -> None:
+    def __init__(self, parts: int, *, count: Count | None = None) -> None:
         require(parts >= 1, f"Microbatched needs 1 part or more, not {parts}.")
         self.parts, self.count = parts, count
 
@@ -113,39 +112,3 @@ class Microbatched(Scheduler):
             step.backward(loss)
             losses.append(loss.detach())
         return torch.stack(losses).sum()
-
-
-class Decoupled(Scheduler):
-    """Finishes the blocks before a `Synthetic` boundary from its prediction, before any later block has run.
-
-    The gradients are those of the sequential scheduler with the same pass, but only one segment's graph exists at a
-    time, and hooks that update a parameter as soon as it has its gradient fire during the forward pass.
-    """
-
-    def run(self, step: Step) -> Tensor:
-        predictors = [each for each in step.handle.passes if isinstance(each, Synthetic)]
-        require(bool(predictors), "The Decoupled scheduler needs a Synthetic pass, to predict the gradients.")
-        value, waiting = step.inputs, None
-        for name, block in step.blocks.items():
-            value = block(value)
-            passes = [each for each in step.handle.passes if each.runs_at(name)]
-            predictor = next((each for each in predictors if each in passes), None)
-            if predictor is not None and predictor.is_ready(name):
-                require(isinstance(value, Tensor), f"To be decoupled, block {name!r} must return one tensor.")
-                require(predictor is passes[0], f"To decouple block {name!r}, put Synthetic first among its passes.")
-                if value.requires_grad:
-                    with predictor.learning_later():
-                        value.backward(torch.zeros_like(value))
-                    self._teach(step, waiting)
-                    waiting = predictor, name, value.detach().requires_grad_()
-                    value = waiting[2].clone()
-        loss = step.loss(value, step.targets)
-        step.backward(loss)
-        self._teach(step, waiting)
-        return loss
-
-    @staticmethod
-    def _teach(step: Step, waiting: tuple[Synthetic, str, Tensor] | None) -> None:
-        if waiting is not None and (gradient := waiting[2].grad) is not None:
-            predictor, name, activation = waiting
-            predictor.learn(name, activation, step.handle.metadata, gradient.float() / step.scale)

@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from copy import deepcopy
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -13,11 +14,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lamella.backward.blocks import find_blocks
+from lamella.backward.blocks import find_blocks, has_forward
 from lamella.backward.boundary import Boundary
 from lamella.backward.compiled import Compiler, Forward, untraceable
 from lamella.backward.events import Events
-from lamella.backward.passes import Pass, PassFunction
+from lamella.backward.passes import Pass, PassFunction, patterns_of, runs_at
 from lamella.backward.policy import Policies, Policy, assign_policies, matching, resolve_device
 from lamella.backward.rebuild import Call, Habits
 from lamella.backward.store import BoundaryStore, Shelf
@@ -29,7 +30,10 @@ PassState = dict[str, dict[str, dict[str, Tensor]]]  # boundary -> pass -> name 
 
 
 class Handle:
-    """The wrapped blocks of a model. As a context manager it unwraps them at the end."""
+    """What `wrap` returns: the `blocks` by name, their `policies`, `passes`, `store` and `events`.
+
+    As a context manager it unwraps the blocks at the end.
+    """
 
     def __init__(
         self, blocks: dict[str, nn.Module], policies: dict[str, Policy], passes: list[Pass], store: BoundaryStore
@@ -53,7 +57,7 @@ class Handle:
         for key, each in self._keyed_passes().items():
             for boundary, tensors in each.state.items():
                 if tensors and self._owns(boundary):
-                    state.setdefault(boundary, {})[key] = {name: value.clone() for name, value in tensors.items()}
+                    state.setdefault(boundary, {})[key] = _copy(tensors)
         return state
 
     def load_state_dict(self, state: PassState) -> None:
@@ -70,9 +74,10 @@ class Handle:
                 del each.state[boundary]
             for boundary, saved in own.items():
                 if key in saved:
-                    each.state[boundary] = {name: value.clone() for name, value in saved[key].items()}
+                    each.state[boundary] = _copy(saved[key])
 
     def remove(self) -> None:
+        """Give the blocks their own `forward` back."""
         for block in self.blocks.values():
             runner = vars(block).get("forward")
             if isinstance(runner, _Runner) and runner.handle is self:
@@ -85,6 +90,10 @@ class Handle:
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
+
+
+def _copy(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.clone() if isinstance(value, Tensor) else deepcopy(value) for name, value in state.items()}
 
 
 def wrap(
@@ -103,12 +112,16 @@ def wrap(
     modules) overrides `find_blocks`. If `model` is a pipeline stage, `all_blocks` names the whole model's blocks, to
     which `policy` and the passes then refer. `compile` is True or options for `torch.compile`. Wrap before FSDP.
     """
+    if not isinstance(model, nn.Module):
+        raise UserError(f"wrap takes an nn.Module, not {type(model).__name__}; put a list in an nn.ModuleList.")
+    if callable(passes) or isinstance(passes, str):
+        raise UserError("passes must be a list, even of one pass.")
     chosen = _choose_blocks(model, blocks, all_blocks)
     names = list(chosen if all_blocks is None else all_blocks)
     ordered = [each if isinstance(each, Pass) else Pass(each) for each in passes]
     if not names and (ordered or compile or policy not in ("keep", Policy())):
         raise UserError(f"Found no repeated blocks in {type(model).__name__}; name them with blocks=[...].")
-    for pattern in chain.from_iterable(each.at or () for each in ordered):
+    for pattern in chain.from_iterable(map(patterns_of, ordered)):
         matching(pattern, names)
     policies = assign_policies(policy, names)
     handle = Handle(chosen, {name: policies[name] for name in chosen}, ordered, store or BoundaryStore())
@@ -138,6 +151,11 @@ def _choose_blocks(
         if not found:
             raise UserError(f"The block {block!r} is not part of the model; give its modules or their full names.")
         chosen |= {name: modules[name] for name in found}
+    for name, module in chosen.items():
+        if not has_forward(module):
+            raise UserError(
+                f"{name!r} is a {type(module).__name__}, which is never called; name its parts: '{name}.*'."
+            )
     return chosen
 
 
@@ -157,7 +175,7 @@ class _Runner:
         self.eager: Forward = type(self.block).forward if self.replaced is None else partial(_call_bound, self.replaced)
         self._plain = self.eager if compiler is None else compiler.get(self.eager, "keep")
         self.make_up = tuple(type(module) for module in self.block.modules())
-        self.passes = [each for each in handle.passes if each.runs_at(name)]
+        self.passes = [each for each in handle.passes if runs_at(each, name)]
         self.device = resolve_device(self.policy.device)
         if self.policy.kernels == "triton":
             device = self.device or next((parameter.device for parameter in self.block.parameters()), "meta")
@@ -191,15 +209,24 @@ class _Runner:
             return tree_map_only(Tensor, lambda tensor: tensor.to(home), outputs)
 
     def _observe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        events, outputs = self.handle.events, None
+        events.emit("forward_start", self.name)
+        try:
+            outputs = self._run_to_boundary(args, kwargs)
+            return outputs
+        finally:
+            if events:
+                events.emit("forward_end", self.name, outputs=_tensors(outputs))
+
+    def _run_to_boundary(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         handle = self.handle
-        with handle.events.span("forward", self.name):
-            if not torch.is_grad_enabled():
-                return self.plain(self.block, *args, **kwargs)
-            if not (self.passes or handle.events):
-                return self._run(args, kwargs)
-            boundary = Boundary(self.name, self.passes, handle.events, handle.metadata, handle.loss_scale)
-            boundary.watch(_tensors(args, kwargs))
-            return boundary.attach(self._run(args, kwargs))
+        if not torch.is_grad_enabled():
+            return self.plain(self.block, *args, **kwargs)
+        if not (self.passes or handle.events):
+            return self._run(args, kwargs)
+        boundary = Boundary(self.name, self.passes, handle.events, handle.metadata, handle.loss_scale)
+        boundary.watch(_tensors(args, kwargs))
+        return boundary.attach(self._run(args, kwargs))
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         mode = self.policy.mode
@@ -233,5 +260,5 @@ class _Runner:
         return Shelf(self.handle.store, self.handle.events, self.name, self.position, self.policy)
 
 
-def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+def _tensors(*trees: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
