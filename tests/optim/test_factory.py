@@ -63,3 +63,11 @@ def test_a_pattern_must_match_somewhere_in_the_model():
 def test_an_unknown_name_lists_the_known_ones():
     with pytest.raises(UserError, match="'lion'; choose one of adamw, adam, sgd, muon"):
         create_optimizer("lion", model().named_parameters(), lr=1.0)
+
+
+def test_parameters_without_names_or_with_the_same_name_are_refused():
+    for unnamed in (model().parameters(), model(), nn.Linear(2, 2)):
+        with pytest.raises(UserError, match="named_parameters"):
+            create_optimizer("adamw", unnamed, lr=1.0)
+    with pytest.raises(UserError, match=r"Two parameters are named 'body\.weight'"):
+        create_optimizer("adamw", [*model().named_parameters(), *model().named_parameters()], lr=1.0)

@@ -71,4 +71,4 @@ def test_all_but_hidden_matrices_take_adamw():
 
 def test_offload_is_refused():
     with pytest.raises(UserError, match="Muon cannot offload"):
-        StochasticMuon(parameters(), offload=True)
+        create_optimizer("muon", [("w", parameters()[0])], lr=0.1, offload=True)

@@ -204,6 +204,48 @@ def test_takes_over_from_torch_and_survives_a_deep_copy():
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    ("saver", "loader", "message"),
+    [
+        (partial(torch.optim.SGD, momentum=0.9), StochasticAdamW, "has .'momentum_buffer'., but StochasticAdamW"),
+        (StochasticAdamW, StochasticMuon, "but StochasticMuon keeps .'momentum_buffer'."),
+        (partial(torch.optim.AdamW, amsgrad=True), StochasticAdamW, "no `amsgrad`"),
+        (partial(torch.optim.SGD, maximize=True), StochasticSGD, "no `maximize`"),
+    ],
+)
+def test_the_state_of_another_algorithm_is_refused(saver, loader, message):
+    params = parameters()
+    train(saved := saver(params), params, [0])
+    with pytest.raises(UserError, match=message):
+        loader(params).load_state_dict(saved.state_dict())
+
+
+def test_a_grad_scaler_and_a_scheduler_of_the_momentum_work_as_with_torch():
+    results = []
+    for kind in (StochasticAdamW, torch.optim.AdamW):
+        params, scaler = parameters(), torch.amp.GradScaler("cpu")
+        optimizer = kind(params)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=8)
+        for factor in (1, math.inf, 2, 3):
+            optimizer.zero_grad()
+            scaler.scale(sum(param.square().sum() for param in params) * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+        results.append(params)
+    torch.testing.assert_close(*results)
+
+
+def test_a_master_weight_is_taken_afresh_once_it_is_deleted():
+    params = parameters(dtype=BF16)
+    optimizer = StochasticAdamW(params, lr=0, master_weights=True)
+    train(optimizer, params, [0])
+    nn.init.ones_(params[0])
+    del optimizer.state[params[0]]["master"]
+    train(optimizer, params, [1])
+    assert (optimizer.state[params[0]]["master"] == 1).all() and (params[0] == 1).all()
+
+
 def test_parameters_that_are_strided_moved_or_added_later(device):
     results = []
     for kind in (StochasticAdamW, torch.optim.AdamW):
@@ -247,11 +289,26 @@ def test_the_step_compiles_once_and_without_a_break(where):
 
 
 @pytest.mark.parametrize(
-    "options", [{"lr": -1}, {"lr": math.nan}, {"betas": (0.9, 1)}, {"state_dtype": torch.half}, {"rounding": "up"}]
+    "options",
+    [
+        {"lr": -1},
+        {"lr": "1e-3"},
+        {"lr": math.nan},
+        {"betas": (0.9, 1)},
+        {"state_dtype": torch.half},
+        {"rounding": "up"},
+    ],
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(UserError, match=next(iter(options))):
         StochasticAdamW(parameters(), **options)
+
+
+def test_an_option_that_only_torch_has_and_a_scale_on_the_host_are_refused():
+    with pytest.raises(UserError, match="no `maximize`"):
+        StochasticAdamW([{"params": parameters(), "maximize": True}])
+    with pytest.raises(UserError, match="0-dim tensor"):
+        scaled_step(StochasticAdamW(parameters()), 0.5)
 
 
 def test_unusable_parameters_and_state_are_named():

@@ -34,7 +34,9 @@ def test_decays_follow_torch(phase, peer):
 
 
 def test_phases_by_steps_by_fraction_and_for_the_rest():
-    schedule = Schedule([Phase("linear", 0, 2, steps=2), Phase(), Phase("linear", start=1, end=0.5, fraction=0.25)])
+    schedule = Schedule(
+        [Phase("linear", start=0, end=2, steps=2), Phase(), Phase("linear", start=1, end=0.5, fraction=0.25)]
+    )
     assert factors(schedule, 8) == [1, 2, 2, 2, 2, 2, 1, 0.75]
     assert schedule(100, 8) == 0.5
     assert factors(Schedule([Phase("linear", end=0, steps=2)]), 4) == [1, 0.5, 0.5, 0.5]
@@ -64,6 +66,7 @@ def test_no_step_is_wasted(name):
         (lambda: Phase(end=0.5), "no `end`"),
         (lambda: Phase(steps=1, fraction=0.5), "both"),
         (lambda: Phase(steps=-1), "`steps` must be zero or more"),
+        (lambda: Phase(steps=0.1), "must be whole"),
         (lambda: Phase(fraction=2), "between 0 and 1"),
         (lambda: Schedule([]), "at least one"),
         (lambda: Schedule([Phase(), Phase()]), "Only one"),

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Real
 from typing import Any, Literal, NamedTuple, Protocol, get_args
 from weakref import WeakValueDictionary
 
@@ -25,6 +26,10 @@ _HOST = torch.device("cpu")
 # Each option lies from zero up to, but not at, its limit.
 _LIMITS = {"lr": math.inf, "weight_decay": math.inf, "eps": math.inf, "betas": 1, "momentum": 1}
 _CHOICES = {"state_dtype": (torch.float32, torch.bfloat16), "rounding": get_args(Rounding)}
+# Options that the buckets are built from. The others are read at each step.
+_PLANNED = ("seed", "state_dtype", "master_weights", "orthogonalize")
+# Options of torch's optimizers that ours lack. They may come in a parameter group or a saved state.
+_UNSUPPORTED = ("amsgrad", "maximize", "dampening")
 
 
 class Updater(Protocol):
@@ -55,7 +60,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
     _staging: dict[torch.device, Staging]
 
     def __init__(self, params: ParamsT, defaults: Group, offload: bool) -> None:
-        self.offload = offload
+        self._offload = offload
         super().__init__(params, defaults)
         self._start_afresh()
 
@@ -66,7 +71,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _updater(self, moments: tuple[str, ...], params: list[Tensor], slots: list[Slot]) -> Updater:
-        if not (self.offload and slots[0].state):
+        if not (self._offload and slots[0].state):
             return Batch(slots)
         device = slots[0].weight.device
         if device not in self._staging:
@@ -119,7 +124,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
         return (
             list(map(Tensor.data_ptr, itertools.chain(weights, map(local, state) if self._sharded else state))),
             [None if grad is None else grad.dtype for grad in grads],
-            [(len(g["params"]), g["seed"], g["state_dtype"], bool(g.get("momentum"))) for g in self.param_groups],
+            [(len(g["params"]), bool(g.get("momentum")), *map(g.get, _PLANNED)) for g in self.param_groups],
         )
 
     def _plan(self, weights: list[Tensor], grads: list[Any]) -> list[_Bucket]:
@@ -171,7 +176,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
         state, shard = self.state[param], local(param)
         step = local(state["step"]) if "step" in state else shard.new_zeros(())
         state["step"] = step.to(shard.device, torch.float32)
-        device, pinned = _HOST if self.offload else shard.device, self.offload and shard.is_cuda
+        device, pinned = _HOST if self._offload else shard.device, self._offload and shard.is_cuda
         for key, dtype in self._dtypes(group, name, param).items():
             value = state.get(key)
             if value is not None:
@@ -207,10 +212,13 @@ class StochasticOptimizer(torch.optim.Optimizer):
         _LIVE[self._handle] = self
 
     def add_param_group(self, param_group: Group) -> None:
+        """As in torch."""
         options = self.defaults | param_group
+        _refuse_unsupported(options)
         for key in _LIMITS.keys() & self.defaults.keys():
-            if not all(0 <= value < _LIMITS[key] for value in (options[key] if key == "betas" else [options[key]])):
-                raise UserError(f"`{key}` must be at least 0 and below {_LIMITS[key]}, not {options[key]}.")
+            values = options[key] if key == "betas" else [options[key]]
+            if not all(isinstance(value, Real | Tensor) and 0 <= value < _LIMITS[key] for value in values):
+                raise UserError(f"`{key}` must be a number, at least 0 and below {_LIMITS[key]}, not {options[key]!r}.")
         for key, choices in _CHOICES.items():
             if options[key] not in choices:
                 raise UserError(f"`{key}` must be {' or '.join(map(repr, choices))}, not {options[key]!r}.")
@@ -222,6 +230,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
         self._sharded = any(issubclass(kind, DTensor) for kind in set(map(type, self._params)))
 
     def state_dict(self) -> dict[str, Any]:
+        """As in torch, once offloaded state has reached the host."""
         self._await_copies()
         return super().state_dict()
 
@@ -232,12 +241,11 @@ class StochasticOptimizer(torch.optim.Optimizer):
         old_groups, old_state = self.param_groups, self.state
 
         def withhold(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
-            ids = [key for group in state_dict["param_groups"] for key in group["params"]]
-            saved["states"] = [state_dict["state"].get(key) for key in ids]
-            for (_, name, param), state in zip(self._named(), saved["states"], strict=False):
-                for key, value in (state or {}).items():
-                    if key != "step" and value is not None:
-                        _check_shape(name, key, value, param)
+            groups = state_dict["param_groups"]
+            saved["states"] = [state_dict["state"].get(key) for group in groups for key in group["params"]]
+            # torch itself refuses groups of other sizes.
+            if [len(group["params"]) for group in groups] == [len(group["params"]) for group in old_groups]:
+                self._check_saved([old | new for old, new in zip(old_groups, groups, strict=True)], saved["states"])
             return {**state_dict, "state": {}}
 
         @torch.no_grad()
@@ -259,14 +267,34 @@ class StochasticOptimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
+    def _check_saved(self, groups: list[Group], states: list[dict[str, Any] | None]) -> None:
+        for group in groups:
+            _refuse_unsupported(group)
+        for (index, name, param), state in zip(self._named(), states, strict=True):
+            found = {key: value for key, value in (state or {}).items() if key != "step" and value is not None}
+            wanted = self._moments(groups[index], name, param)
+            if found.keys() - {"master"} and not found.keys() >= set(wanted):
+                raise UserError(
+                    f"The saved state of parameter {name} has {sorted(found)}, but {type(self).__name__} keeps "
+                    f"{list(wanted)} for it; load it into the kind of optimizer that saved it."
+                )
+            for key, value in found.items():
+                _check_shape(name, key, value, param)
+
     def __getstate__(self) -> dict[str, Any]:
         self._await_copies()
-        return super().__getstate__() | {"offload": self.offload}
+        return super().__getstate__() | {"_offload": self._offload}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._list_params()
         self._start_afresh()
+
+
+def _refuse_unsupported(group: Group) -> None:
+    for key in _UNSUPPORTED:
+        if group.get(key):
+            raise UserError(f"Lamella's optimizers have no `{key}`; leave it out, or use torch's optimizer.")
 
 
 def _check_shape(name: str, key: str, value: Tensor, param: Tensor) -> None:
@@ -293,6 +321,8 @@ def scaled_step(optimizer: torch.optim.Optimizer, grad_scale: Tensor) -> None:
     Lamella's optimizers do both inside their kernel. For others the host reads the scale, and the gradients are
     multiplied in place.
     """
+    if not isinstance(grad_scale, Tensor):
+        raise UserError(f"The scale must be a 0-dim tensor, not {grad_scale!r}; wrap it in torch.tensor().")
     if isinstance(optimizer, StochasticOptimizer):
         optimizer.step(grad_scale=grad_scale)
     elif math.isfinite(scale := local(grad_scale).item()):

@@ -39,14 +39,16 @@ def create_optimizer(
     match somewhere but need not match here.
     """
     optimizers: dict[str, Any] = {
-        "adamw": partial(StochasticAdamW, betas=betas, eps=eps),
-        "adam": partial(StochasticAdamW, betas=betas, eps=eps, decoupled_weight_decay=False),
-        "sgd": partial(StochasticSGD, momentum=0.9 if momentum is None else momentum),
+        "adamw": partial(StochasticAdamW, betas=betas, eps=eps, offload=offload),
+        "adam": partial(StochasticAdamW, betas=betas, eps=eps, offload=offload, decoupled_weight_decay=False),
+        "sgd": partial(StochasticSGD, momentum=0.9 if momentum is None else momentum, offload=offload),
         "muon": partial(StochasticMuon, betas=betas, eps=eps, momentum=0.95 if momentum is None else momentum),
     }
     if name not in optimizers:
         raise UserError(f"Unknown optimizer {name!r}; choose one of {', '.join(optimizers)}.")
-    named = dict(named_parameters)
+    if name == "muon" and offload:
+        raise UserError("Muon cannot offload its state; use bfloat16 state, shard the model, or choose AdamW.")
+    named = _by_name(named_parameters)
     check_patterns(groups, list(named if model_names is None else model_names))
     first_names = {param: key for key, param in reversed(named.items())}
     trainable = [(key, param) for key, param in named.items() if param.requires_grad and first_names[param] == key]
@@ -57,6 +59,19 @@ def create_optimizer(
         state_dtype=state_dtype,
         rounding=rounding,
         master_weights=master_weights,
-        offload=offload,
         seed=seed,
     )
+
+
+def _by_name(named_parameters: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    named: dict[str, Tensor] = {}
+    for entry in named_parameters if isinstance(named_parameters, Iterable) else [named_parameters]:
+        if not isinstance(entry, tuple):
+            raise UserError("create_optimizer chooses settings by name, so give it model.named_parameters().")
+        name, param = entry
+        if named.setdefault(name, param) is not param:
+            raise UserError(
+                f"Two parameters are named {name!r}; put the models in one nn.ModuleDict, or tell them apart with "
+                "named_parameters(prefix=...)."
+            )
+    return named

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -27,6 +27,7 @@ class ParameterGroup:
 
     pattern: str
     """A shell pattern over whole names, such as `blocks.*.mlp.*`."""
+    _: KW_ONLY
     lr: float | None = None
     """The base learning rate of these parameters."""
     weight_decay: float | None = None

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lamella.errors import UserError
 from lamella.kernels.stochastic import round_into
 from lamella.kernels.stochastic_update import Batch, Rule, Slot
 from lamella.optim.adamw import ADAM_MOMENTS, adam_rule
@@ -83,10 +82,7 @@ class StochasticMuon(StochasticOptimizer):
         seed: int = 0,
         rounding: Rounding = "stochastic",
         master_weights: bool = False,
-        offload: bool = False,
     ) -> None:
-        if offload:
-            raise UserError("Muon cannot offload its state; use bfloat16 state, shard the model, or choose AdamW.")
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,
@@ -100,7 +96,7 @@ class StochasticMuon(StochasticOptimizer):
             "rounding": rounding,
             "master_weights": master_weights,
         }
-        super().__init__(params, defaults, offload)
+        super().__init__(params, defaults, offload=False)
 
     def _moments(self, group: Group, name: str, param: Tensor) -> tuple[str, ...]:
         chosen = is_hidden_matrix(name, param.ndim) if group["orthogonalize"] is None else group["orthogonalize"]

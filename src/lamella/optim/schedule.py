@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, Literal
 
 from lamella.errors import UserError
@@ -27,6 +27,8 @@ class Phase:
     __pydantic_config__: ClassVar = {"extra": "forbid"}
 
     curve: Curve = "constant"
+    """The way from `start` to `end`."""
+    _: KW_ONLY
     start: float | None = None
     """Factor of the base rate at the beginning; by default where the last phase ended, or 1."""
     end: float | None = None
@@ -50,6 +52,8 @@ class Phase:
         for name in ("start", "end", "steps"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise UserError(f"A phase's `{name}` must be zero or more, not {getattr(self, name)}.")
+        if (self.steps or 0) % 1:
+            raise UserError(f"A phase's `steps` must be whole, not {self.steps}; a share of the run is a `fraction`.")
         if not 0 <= (self.fraction or 0) <= 1:
             raise UserError(f"A phase's `fraction` must lie between 0 and 1, not {self.fraction}.")
         if not self.power > 0:
@@ -120,10 +124,10 @@ def preset(name: Preset, warmup: float = 0) -> Schedule:
     """A named schedule after a linear warm-up of `warmup` steps or, below 1, of that share of the run."""
     if name not in _PRESETS:
         raise UserError(f"Unknown schedule {name!r}; choose one of {', '.join(_PRESETS)}.")
-    if warmup < 0 or (warmup > 1 and warmup % 1):
+    if not warmup >= 0 or (warmup > 1 and warmup % 1):
         raise UserError(f"The warm-up must be a whole number of steps or a fraction below 1, not {warmup}.")
     if 0 < warmup < 1:
         # A long warm-up leaves less room for the final decay.
         rest = [p if p.fraction is None else replace(p, fraction=min(p.fraction, 1 - warmup)) for p in _PRESETS[name]]
-        return Schedule([Phase("linear", 0.0, 1.0, fraction=warmup), *rest])
-    return Schedule([Phase("linear", 0.0, 1.0, steps=int(warmup)), *_PRESETS[name]])
+        return Schedule([Phase("linear", start=0.0, end=1.0, fraction=warmup), *rest])
+    return Schedule([Phase("linear", start=0.0, end=1.0, steps=int(warmup)), *_PRESETS[name]])
