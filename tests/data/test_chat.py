@@ -1,7 +1,9 @@
 """Masks on the stock chat templates of real model families, as the trl package collects them."""
 
 import importlib.util
+import json
 import re
+from datetime import date
 from pathlib import Path
 
 import pyarrow as pa
@@ -21,7 +23,8 @@ def stock_template(name):
 
 def family(name):
     tokenizer = merging_tokenizer()
-    tokenizer.chat_template = stock_template(name)
+    # Without the clock, so that a test may run at midnight.
+    tokenizer.chat_template = re.sub(r"strftime_now\([^)]*\)", '"1 May"', stock_template(name))
     tags = set(re.findall(r"<[|｜][\w▁]+[|｜]>|<\w+_of_turn>|\[/?INST\]", tokenizer.chat_template))
     tokenizer.add_tokens(sorted(tags), special_tokens=True)
     return tokenizer
@@ -223,12 +226,29 @@ def test_model_without_a_template(tmp_path):
     assert learned(example, tokenizer) == ["A</s>", "B</s>"]
 
     tiny_tokenizer().save_pretrained(tmp_path)
-    for choice in (tmp_path, tmp_path / "chat_template.jinja"):
+    named = [{"name": "rag", "template": "messages"}, {"name": "default", "template": CHAT_TEMPLATE}]
+    (tmp_path / "several.json").write_text(json.dumps({"chat_template": named}))
+    for choice in (tmp_path, tmp_path / "chat_template.jinja", tmp_path / "several.json"):
         tokenizer = merging_tokenizer()
         rows_of([chat("Q", "A")], tokenizer, chat_template=str(choice))
         assert tokenizer.chat_template == CHAT_TEMPLATE
     with pytest.raises(UserError, match="holds no chat template"):
         rows_of([chat("Q", "A")], tokenizer, chat_template="chatlm")
+
+
+def test_the_date_in_the_fingerprint_gives_the_same_tokens_on_another_day(tmp_path, tokenizer, monkeypatch):
+    def on(day, cache, data, **settings):
+        monkeypatch.setenv("LAMELLA_CACHE", str(tmp_path / cache))
+        monkeypatch.setattr("lamella.data.store.date", type("Clock", (), {"today": lambda: date(2030, 5, day)}))
+        return rows_of(data, tokenizer, **settings)
+
+    sources = [[chat("Q", "A")], [chat("Q", "B")]]
+    assert on(1, "here", sources).fingerprint["template_date"] is None
+    tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE
+    assert tokenizer.decode(next(on(1, "here", sources[:1]).examples())["input_ids"]).startswith("01 May 2030")
+    first = on(2, "here", sources).fingerprint
+    assert on(3, "here", sources).fingerprint == first != on(3, "there", sources).fingerprint
+    assert on(3, "there", sources, template_date=first["template_date"]).fingerprint == first
 
 
 def test_special_targets_and_prompts(tokenizer):

@@ -15,7 +15,7 @@ import pytest
 
 from lamella import UserError
 from lamella.data import rows as limits
-from tests.data.helpers import chat, examples, rows_of
+from tests.data.helpers import chat, examples, prepared, rows_of
 from tests.support.tiny import write_jsonl
 
 PAIRS = [
@@ -71,6 +71,7 @@ SAME = {
     "no-suffix": LINES,
     "UPPER.JSONL": LINES,
     "array.json": json.dumps(CHATS),
+    "array.txt": json.dumps(CHATS, indent=2),
     "array.jsonl": json.dumps(CHATS, indent=2),
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in CHATS),
     "wrapped.json": json.dumps({"version": 1, "data": CHATS}, indent=1),
@@ -98,6 +99,8 @@ SAME = {
     "title.csv": "Support chats, March\n,\n" + table(),
     "title-like-a-column.csv": "Text\n" + table(),
     "empty-rows.csv": table(rows=[PAIRS[0], ("", ""), (), *PAIRS[1:]]),
+    "totals.csv": table(("id", "instruction", "output"), [*((1, *pair) for pair in PAIRS), ("Total", "", "")]),
+    "numbered-columns.csv": "Column1,Column2\n" + table(),
     "joined.csv": table(rows=PAIRS[:2]) + "\ufeff" + table(rows=PAIRS[2:]),
     "index.csv": table(("", "instruction", "output", ""), [(n, *pair, "") for n, pair in enumerate(PAIRS)]),
     "json-cells.csv": table(("id", "messages"), [(0, json.dumps(row["messages"])) for row in CHATS]),
@@ -123,6 +126,8 @@ REFUSED = {
     "header-only.csv": ("text,id\n", "has no rows"),
     "unknown.jsonl": ('{"foo": "a", "bar": "b"}', "'foo', 'bar'.*--columns"),
     "unknown.csv": ("foo;bar\na;b\n", "'foo', 'bar'.*--columns"),
+    "cell-like-a-header.csv": ("id,body,type\n1,Hello,text\n2,a.png,image\n", "'id', 'body', 'type'.*--columns"),
+    "encoded-twice.jsonl": (json.dumps(json.dumps(CHATS[0])), "line 1: the row is a string that holds JSON"),
     "twice.jsonl": ('{"text": "a", "text": "b"}', "line 1: the key 'text' appears twice"),
     "twice.csv": ("text,text\na,b\n", "two columns are called 'text'"),
     "ragged.csv": ('id,text\n1,"a\nb"\n2,one, two\n', "line 4: the row has 3 cells"),
@@ -205,6 +210,12 @@ def test_tsv_without_quoting_keeps_its_quotes(tmp_path, tokenizer):
     assert texts(path, tokenizer) == ['"Go," she said', '"Yes"']
 
 
+def test_tsv_cell_with_a_line_break_and_a_tab(tmp_path, tokenizer):
+    path = save(tmp_path, "a.tsv", table(("id", "text"), [(1, "def f():\n\tpass")], delimiter="\t"))
+    assert texts(path, tokenizer) == ["def f():\n\tpass"]
+    assert "read as one cell" in rows_of(path, tokenizer).report.warnings[0]
+
+
 def test_json_array_is_streamed_across_blocks(tmp_path, tokenizer):
     rows = [{"text": f"row {number}", "filler": "x" * 30_000} for number in range(100)]
     path = save(tmp_path, "a.json", json.dumps([*rows, {"text": None}], indent=1))
@@ -214,7 +225,7 @@ def test_json_array_is_streamed_across_blocks(tmp_path, tokenizer):
 
 
 def test_long_text_file_is_cut_at_paragraphs_and_loses_nothing(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr("lamella.data.sources._TEXT_BLOCK", 100)
+    monkeypatch.setattr("lamella.data.formats._TEXT_BLOCK", 100)
     book = "".join(f"# Part {number}\nSome words.\n\n" for number in range(30))
     parts = texts(save(tmp_path, "a.md", book.replace("\n", "\r\n")), tokenizer)
     assert "".join(parts) == book
@@ -238,6 +249,33 @@ def test_folders_and_globs(tmp_path, tokenizer):
     )
     assert "README.md, script.py" in rows_of(tmp_path, tokenizer).report.warnings[0]
     assert texts(f"{tmp_path}/*.py", tokenizer) == ["pass"]
+
+
+def test_paths_from_an_iterator_are_read_and_not_learned(tmp_path, tokenizer):
+    paths = [write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}]) for name in "ba"]
+    for data in (iter(paths), map(str, paths), set(map(str, paths))):
+        assert texts(data, tokenizer) == ["a", "b"]
+
+
+def test_a_folders_links_are_followed_and_a_broken_one_is_an_error(tmp_path, tokenizer):
+    for name in ("data", "elsewhere"):
+        (tmp_path / name).mkdir()
+        write_jsonl(tmp_path / name / "a.jsonl", [{"text": name}])
+    (tmp_path / "data/more").symlink_to("../elsewhere")
+    (tmp_path / "data/loop").symlink_to(".")
+    assert texts(tmp_path / "data", tokenizer) == ["data", "elsewhere"]
+    (tmp_path / "data/b.jsonl").symlink_to("unfetched")
+    for data in (tmp_path / "data", f"{tmp_path}/data/*.jsonl"):
+        with pytest.raises(UserError, match=r"b\.jsonl is a link to unfetched"):
+            rows_of(data, tokenizer)
+
+
+def test_held_out_rows_are_not_trained_on_unnoticed(tmp_path, tokenizer):
+    _, test = (write_jsonl(tmp_path / f"{name}-00000.jsonl", [{"text": name}]) for name in ("train", "test"))
+    with pytest.raises(UserError, match=r"several splits, such as train-00000\.jsonl and test-00000\.jsonl"):
+        rows_of(tmp_path, tokenizer)
+    held_out = prepared(f"{tmp_path}/*.jsonl", tokenizer, eval_data=test).eval
+    assert "test-00000.jsonl is in the training data too" in held_out.report.warnings[0]
 
 
 def test_many_shards_are_one_source_unless_mixed(tmp_path, tokenizer):
@@ -270,9 +308,26 @@ def test_datasets_objects_and_their_folders(tmp_path, tokenizer):
     dataset.save_to_disk(tmp_path)
     for data in (dataset, dataset.with_format("numpy"), dataset.to_iterable_dataset(), tmp_path):
         assert examples(data, tokenizer) == expected
+    saved = datasets.load_from_disk(tmp_path)
+    saved.map(lambda row: {"id": 1})  # It writes a copy of the rows into the folder.
+    assert examples(tmp_path, tokenizer) == expected
+    assert texts(saved.with_transform(lambda rows: {"text": ["x"] * len(rows["messages"])}), tokenizer) == ["x"] * 5
     assert examples(dataset.select([1, 0]), tokenizer) == expected[1::-1]
     with pytest.raises(UserError, match="Give one split"):
         rows_of(datasets.DatasetDict(train=dataset), tokenizer)
+
+
+def test_data_frames_and_their_rows(tmp_path, tokenizer):
+    pandas = pytest.importorskip("pandas")
+    rows = [{"instruction": "Add", "input": "1 2", "output": "3"}, {"instruction": "Q", "output": "A"}]
+    frame = pandas.DataFrame(rows)
+    with_nan = write_jsonl(tmp_path / "a.jsonl", frame.to_dict("records"))
+    for data in (frame, frame.to_dict("records"), pa.Table.from_pandas(frame), with_nan):
+        assert examples(data, tokenizer) == examples(rows, tokenizer)
+
+    chats = [row | {"tools": [{"name": "a"}, {"name": "b"}]} for row in CHATS]
+    with_arrays = pa.Table.from_pylist(chats).to_pandas().to_dict("records")
+    assert examples(with_arrays, tokenizer) == examples(chats, tokenizer)
 
 
 def test_hub_id_names_config_and_split(tokenizer, monkeypatch):

@@ -54,6 +54,25 @@ def test_column_mapping_wins_over_usual_names(tokenizer):
     )
 
 
+@pytest.mark.parametrize(
+    ("row", "columns", "unread"),
+    [
+        ({"system": "S", "prompt": "Q", "completion": "A"}, (), ["system"]),
+        ({"system": "S", "question": "Q", "context": "C", "answer": "A", "notes": ""}, (), []),
+        ({"instruction": "Q", "output": "A", "response": "B", "text": "QA"}, (), ["response", "text"]),
+        (chat("Q", "A") | {"images": ["a.png"]}, (), ["images"]),
+        ({"Body": {"plain": "a"}, "text": "b"}, ["text=body.plain"], ["text"]),
+    ],
+)
+def test_the_report_names_columns_that_are_not_read(row, columns, unread, tokenizer):
+    assert rows_of([row], tokenizer, columns=columns).report.sources[0].unread_columns == unread
+
+
+def test_unknown_task(tokenizer):
+    with pytest.raises(UserError, match="Choose sft, dpo"):
+        rows_of([{"text": "a"}], tokenizer, task="SFT")
+
+
 def test_misspelt_mapping_is_an_error(tokenizer):
     with pytest.raises(UserError, match="no column 'bdy'"):
         rows_of([{"body": "a", "text": "b"}], tokenizer, columns=["text=bdy"])
@@ -189,6 +208,7 @@ def test_classes(tokenizer):
     batch = train.collate([train[0]])
     assert batch["label"].tolist() == [[[1, 0, 1, -100][example] for example in batch["example"][0]]]
     assert rows_of(labelled(10, "2", 1.0), tokenizer, task="classify").label_names == ["1", "2", "10"]
+    assert rows_of(labelled(np.int64(1)), tokenizer, task="classify", label_names=[0, 1]).label_names == ["0", "1"]
     with pytest.raises(UserError, match="label 'eggs', which is not among"):
         rows_of(labelled("eggs"), tokenizer, task="classify", label_names=["ham", "spam"])
     with pytest.raises(UserError, match="Add another class"):

@@ -10,7 +10,8 @@ import json
 import os
 import re
 from collections import Counter
-from datetime import datetime
+from dataclasses import dataclass
+from datetime import date
 from itertools import groupby, product
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,8 @@ def load_template(choice: str) -> str:
     try:
         text = path.read_text("utf-8-sig")
         template = json.loads(text)["chat_template"] if path.suffix == ".json" else text
+        if isinstance(template, list):  # several templates, each with a name
+            template = {each["name"]: each["template"] for each in template}["default"]
     except (OSError, ValueError, KeyError, TypeError):
         template = None
     if not isinstance(template, str) or "messages" not in template:
@@ -63,16 +66,28 @@ def load_template(choice: str) -> str:
     return template
 
 
+@dataclass
+class Calendar:
+    """Some templates write today's date into the prompt. This gives every row one date, and notes if it was shown."""
+
+    day: date
+    shown: bool = False
+
+    def strftime(self, pattern: str) -> str:
+        self.shown = True
+        return self.day.strftime(pattern)
+
+
 class Template:
     """A tokenizer's chat template, and what a few sample conversations show about it."""
 
-    def __init__(self, tokenizer: Any, notes: Counter[str]) -> None:
+    def __init__(self, tokenizer: Any, notes: Counter[str], calendar: Calendar) -> None:
         if not tokenizer.chat_template:
             raise UserError(
                 "The data holds conversations, but this model has no chat template. Use its instruction-tuned "
                 "version, or choose a template: --chat-template chatml (or a Jinja file, or another model's folder)."
             )
-        self.tokenizer, self.notes, self.now = tokenizer, notes, datetime.now()
+        self.tokenizer, self.notes, self.calendar = tokenizer, notes, calendar
         special = sorted((token for token in tokenizer.all_special_tokens if token.strip()), key=len, reverse=True)
         self.control = re.compile("|".join([*map(re.escape, special), _TAG]))
         try:
@@ -129,7 +144,7 @@ class Template:
                 tools=chat.tools,
                 add_generation_prompt=prompt,
                 tokenize=False,
-                strftime_now=self.now.strftime,
+                strftime_now=self.calendar.strftime,
                 **chat.template_options,
             )
         except Exception as error:  # a template is a program, and can raise anything

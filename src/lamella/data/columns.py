@@ -1,5 +1,6 @@
 """Column names: their usual spellings, and the user's own mapping."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -55,18 +56,56 @@ def _columns_by_field(columns: tuple[Any, ...]) -> list[tuple[str, Any]]:
     return [(field, names[name]) for field, known in _SPELLINGS.items() for name in known[::-1] if name in names]
 
 
-def usual_fields(row: Mapping[Any, Any]) -> dict[str, Any]:
-    """The row's values by field. A null counts as absent."""
-    fields = {field: row[column] for field, column in _columns_by_field(tuple(row)) if row[column] is not None}
-    if numbered := [value for key, value in row.items() if plain_name(key).rstrip("0123456789") == "negative_"]:
-        fields["negatives"] = [value for value in numbered if value is not None]
+class Fields:
+    """A row's values by field. It notes which are read, so that the report can name the columns that were not."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {}
+        self._columns: dict[str, list[Any]] = {}
+        self.read_columns: set[Any] = set()
+
+    def add(self, field: str, value: Any, columns: list[Any]) -> None:
+        if not is_null(value):
+            self._values[field], self._columns[field] = value, columns
+
+    def remove(self, field: str) -> None:
+        self._values.pop(field, None)
+
+    def get(self, field: str, default: Any = None) -> Any:
+        return self[field] if field in self._values else default
+
+    def __getitem__(self, field: str) -> Any:
+        self.read_columns.update(self._columns[field])
+        return self._values[field]
+
+    def __contains__(self, field: str) -> bool:
+        return field in self._values
+
+
+def is_null(value: Any) -> bool:
+    """pandas writes NaN for a missing value."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def usual_fields(row: Mapping[Any, Any]) -> Fields:
+    """The row's values under the usual names of columns. A null counts as absent."""
+    fields = Fields()
+    for field, column in _columns_by_field(tuple(row)):
+        fields.add(field, row[column], [column])
+    if numbered := [column for column in row if plain_name(column).rstrip("0123456789") == "negative_"]:
+        fields.add("negatives", [row[column] for column in numbered if not is_null(row[column])], numbered)
     return fields
 
 
 def mapped_fields(row: Mapping[Any, Any], mapping: Mapping[str, str]) -> dict[str, Any]:
     """The values that the user's mapping finds in this row. A dotted name reaches into objects."""
     found = {field: _lookup(row, column) for field, column in mapping.items()}
-    return {field: value for field, value in found.items() if value is not None}
+    return {field: value for field, value in found.items() if not is_null(value)}
+
+
+def columns_named(row: Mapping[Any, Any], name: str) -> list[Any]:
+    """The columns that a name in the user's mapping stands for, or reaches into."""
+    return [column for column in row if plain_name(column) in (plain_name(name), plain_name(name.partition(".")[0]))]
 
 
 def _lookup(row: Any, column: str) -> Any:

@@ -20,22 +20,28 @@ def bucket(lengths: np.ndarray, seq_len: int) -> np.ndarray:
     return np.minimum(-(-np.maximum(lengths, 1) // step) * step, seq_len)
 
 
-@dataclass(repr=False, eq=False)
+@dataclass(repr=False, eq=False, kw_only=True)
 class TokenRows:
-    """A map-style data set over the token cache. An item lists a row's pieces, and `collate` reads their tokens."""
+    """A map-style data set over the token cache, which only `prepare` makes.
+
+    An item says where a row's tokens are, and `collate` reads them.
+    """
 
     seq_len: int
+    """The most tokens in a row."""
     packed: bool
     """Whether any row holds more than one document."""
     lengths: np.ndarray | None
     """Without packing, each item's length, for `Order`."""
     report: Report
+    """What became of every row of the input."""
     fingerprint: dict[str, Any]
     """Equal for two data sets only if they give the same batches."""
     label_names: list[str]
+    """The classes, in the order of their ids; empty if the rows have no labels."""
     special_targets: list[int]
     """The ids of the added tokens, such as a chat template's, that occur among the targets."""
-    pad_id: int
+    _pad_id: int
     _tokens: list[np.ndarray]  # by source
     _documents: np.ndarray
     _pieces: np.ndarray
@@ -44,6 +50,7 @@ class TokenRows:
 
     @property
     def source_names(self) -> list[str]:
+        """The names that a batch's `source` indexes."""
         return [source.name for source in self.report.sources]
 
     def __len__(self) -> int:
@@ -63,7 +70,7 @@ class TokenRows:
         if self.lengths is not None:
             rows = [row[at : at + 1] for row in rows for at in range(max(len(row), 1))]
             length = int(bucket(np.array([row["length"].sum() for row in rows]), self.seq_len).max())
-        padding = {"input_ids": self.pad_id, "targets": IGNORE, "positions": 0, "offset": 0}
+        padding = {"input_ids": self._pad_id, "targets": IGNORE, "positions": 0, "offset": 0}
         padding |= {"example": -1, "part": 0, "source": 0} | ({"label": IGNORE} if self.label_names else {})
         batch = {name: np.full((len(rows), length), value, np.int64) for name, value in padding.items()}
         count = np.arange(length)

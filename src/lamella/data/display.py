@@ -22,6 +22,8 @@ def describe(data: TokenRows, tokenizer: Any, title: str = "Data", samples: int 
     lines = [Text(title, "bold")]
     for source in report.sources:
         lines.append(_plain(f"  {_source(source, report)}", "yellow" if source.dropped or source.truncated else ""))
+        if source.unread_columns:
+            lines.append(_plain(f"    Columns not read: {', '.join(source.unread_columns)}"))
     lines.append(Text("  Tokens a row: " + ", ".join(f"{name} {value:,}" for name, value in report.lengths.items())))
     layout = f"packed rows of {report.seq_len:,}" if data.lengths is None else "rows padded by length"
     targets = f", {report.targets:,} of them learned," if report.targets else ""

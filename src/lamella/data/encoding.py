@@ -4,12 +4,13 @@ import re
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
+from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lamella.data.chat import Span, Template
+from lamella.data.chat import Calendar, Span, Template
 from lamella.data.rows import BadRow
 from lamella.data.shapes import IGNORE, Chat, Document, Text, Tokens
 from lamella.errors import UserError
@@ -45,9 +46,10 @@ class Draft(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+    def __init__(self, tokenizer: Any, vocab_size: int, day: date) -> None:
         self.tokenizer, self.backend, self.vocab_size = tokenizer, tokenizer.backend_tokenizer, vocab_size
         self.notes: Counter[str] = Counter()
+        self.calendar = Calendar(day)
         bare, whole = (self.backend.encode("a", add_special_tokens=added).ids for added in (False, True))
         at = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
         self.prefix, self.suffix = whole[:at], whole[at + len(bare) :]
@@ -58,7 +60,7 @@ class Encoder:
 
     @cached_property
     def template(self) -> Template:
-        return Template(self.tokenizer, self.notes)
+        return Template(self.tokenizer, self.notes, self.calendar)
 
     def draft(self, document: Document) -> Draft:
         if isinstance(document, Tokens):
@@ -70,14 +72,7 @@ class Encoder:
                     )
             return Draft(document)
         if isinstance(document, Chat):
-            draft = Draft(document, *self.template.render(document))
-            if any(self.control.search(message["content"]) for message in document.messages):
-                self.notes["rows have control-token text in a message, which is read as the token itself"] += 1
-            empty = [m for m in document.messages if not m["content"].strip() and "tool_calls" not in m]
-            if any(message["learn"] for message in empty):
-                self.notes[_EMPTY_REPLY] += 1
-            if any(message["role"] == "user" for message in empty):
-                self.notes["rows have an empty user message or instruction"] += 1
+            draft = self._chat_draft(document)
         else:
             text, start = document.text, document.learn_from
             draft = Draft(document, text, [(start, len(text))] if start else None)
@@ -91,6 +86,21 @@ class Encoder:
                 f"after {before!r} comes an invalid byte or half a character; save the file as UTF-8, or set --encoding"
             ) from None
         return draft
+
+    def _chat_draft(self, chat: Chat) -> Draft:
+        text, spans = self.template.render(chat)
+        empty = [m for m in chat.messages if not m["content"].strip() and "tool_calls" not in m]
+        if all(
+            message in empty and "reasoning" not in message for message in chat.messages if message["role"] != "system"
+        ):
+            return Draft(chat, text, [])  # such as a spreadsheet's row of totals
+        if any(self.control.search(message["content"]) for message in chat.messages):
+            self.notes["rows have control-token text in a message, which is read as the token itself"] += 1
+        if any(message["learn"] for message in empty):
+            self.notes[_EMPTY_REPLY] += 1
+        if any(message["role"] == "user" for message in empty):
+            self.notes["rows have an empty user message or instruction"] += 1
+        return Draft(chat, text, spans)
 
     def encode(self, drafts: list[Draft]) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of all drafts end to end, and a DOCUMENT for each. The tokenizer uses every core."""

@@ -32,7 +32,7 @@ def as_text(value: Any, what: str) -> str:
 def structured(value: Any, what: str) -> Any:
     """A list or an object. A table's cell holds one as JSON or, if pandas wrote it, as a Python literal."""
     if not isinstance(value, str):
-        return value.tolist() if hasattr(value, "tolist") else value
+        return value
     try:
         value = parse_json(value)
     except BadRow as error:

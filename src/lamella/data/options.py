@@ -1,6 +1,7 @@
 """The user's choices about data."""
 
 import io
+from datetime import date
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -28,6 +29,8 @@ class DataOptions(BaseModel):
     """The encoding of files without a byte-order mark, such as cp1251. Default: detected."""
     chat_template: str | None = None
     """A Jinja file, a model folder or `chatml`, to use in place of the model's chat template."""
+    template_date: date | None = None
+    """The date for a chat template that shows one, such as 2026-01-31. Default: the day the data is tokenized."""
     mix: tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...] = ()
     """Each data source's share of the tokens; sources are repeated to reach it. Default: every row once."""
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0

@@ -22,14 +22,15 @@ class Order:
     """
 
     def __init__(
-        self, n_rows: int, batch_size: int, seed: int = 0, shuffle: bool = True, lengths: np.ndarray | None = None
+        self, row_count: int, batch_size: int, seed: int = 0, shuffle: bool = True, lengths: np.ndarray | None = None
     ) -> None:
-        if n_rows < 1:
+        if row_count < 1:
             raise UserError("The data set is empty. Give it at least one row.")
         if batch_size < 1:
             raise UserError(f"The batch size is {batch_size}. It must be at least 1.")
-        self.n_rows, self.batch_size, self.seed, self.shuffle, self.lengths = n_rows, batch_size, seed, shuffle, lengths
-        self.steps_per_epoch = -(-n_rows // batch_size)
+        self._count, self._batch_size, self._lengths = row_count, batch_size, lengths
+        self._seed, self._shuffle = seed, shuffle
+        self.steps_per_epoch = -(-row_count // batch_size)
         self._latest = (0, self._epoch(0))
 
     def rows(self, step: int) -> list[int]:
@@ -39,15 +40,15 @@ class Order:
         if known != epoch:
             order = self._epoch(epoch)
             self._latest = (epoch, order)
-        return order[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()
+        return order[batch * self._batch_size : (batch + 1) * self._batch_size].tolist()
 
     def _epoch(self, epoch: int) -> np.ndarray:
-        if not self.shuffle:
-            return np.arange(self.n_rows)
-        order = permutation(self.n_rows, self.seed, epoch)
-        if self.lengths is None:
+        if not self._shuffle:
+            return np.arange(self._count)
+        order = permutation(self._count, self._seed, epoch)
+        if self._lengths is None:
             return order
-        whole, rest = np.split(order, [self.n_rows - self.n_rows % self.batch_size])
-        window = np.arange(len(whole)) // (_SORTED_BATCHES * self.batch_size)
-        batches = whole[np.lexsort((self.lengths[whole], window))].reshape(-1, self.batch_size)
-        return np.concatenate([batches[permutation(len(batches), self.seed, epoch, 1)].ravel(), rest])
+        whole, rest = np.split(order, [self._count - self._count % self._batch_size])
+        window = np.arange(len(whole)) // (_SORTED_BATCHES * self._batch_size)
+        batches = whole[np.lexsort((self._lengths[whole], window))].reshape(-1, self._batch_size)
+        return np.concatenate([batches[permutation(len(batches), self._seed, epoch, 1)].ravel(), rest])

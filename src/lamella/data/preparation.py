@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from lamella.data.order import permutation
 from lamella.data.packing import pack as pack_rows
 from lamella.data.report import Report, SourceReport
 from lamella.data.shapes import Shaper
-from lamella.data.sources import find_sources
+from lamella.data.sources import Source, files_of, find_sources
 from lamella.data.store import Store, tokenized
 from lamella.errors import UserError
 
@@ -28,6 +29,8 @@ _PERCENTILES = {"min": 0, "25%": 25, "median": 50, "75%": 75, "95%": 95, "99%": 
 
 
 class Prepared(NamedTuple):
+    """The rows to train on, and those that are held out, if any."""
+
     train: TokenRows
     eval: TokenRows | None
 
@@ -60,11 +63,11 @@ def prepare(
 ) -> Prepared:
     """Reads, tokenizes and packs `data`, or maps the result from the cache. Every rank may call it at once.
 
-    `data` and `eval_data` are each a source or a list of sources: paths, globs, Hub ids, `datasets` objects or lists
-    of rows. `vocab_size` and `max_length` are the model's. `label_names` fixes the classes, which are otherwise those
-    of `data`. With `pack=False` each document gets a row of its own. With `predict=True` rows need no targets or
-    labels, and none is dropped, held out or repeated. `options.chat_template` is set on the tokenizer, so that a
-    model exported with it keeps the template it was trained with.
+    `data` and `eval_data` are each a source or a list of sources: paths, globs, Hub ids, `datasets` objects, data
+    frames or lists of rows. `vocab_size` and `max_length` are the model's. `label_names` fixes the classes, which are
+    otherwise those of `data`. With `pack=False` each document gets a row of its own. With `predict=True` rows need no
+    targets or labels, and none is dropped, held out or repeated. `options.chat_template` is set on the tokenizer, so
+    that a model exported with it keeps the template it was trained with.
     """
     options = options or DataOptions()
     sources = find_sources(data, keep_apart=bool(options.mix))
@@ -79,13 +82,15 @@ def prepare(
         tokenizer.chat_template = load_template(options.chat_template)
 
     vocab_size = vocab_size or len(tokenizer)
-    reading = options.model_dump(include={"columns", "skip_bad_rows", "encoding"})
-    key = [_tokenizer_digest(tokenizer), vocab_size, task, predict, reading]
+    key = [_tokenizer_digest(tokenizer), vocab_size, task, predict]
     shaper = Shaper(task, options.columns, predict)
-    stores, eval_stores = (
-        [tokenized(source, tokenizer, vocab_size, shaper, options, key) for source in group]
-        for group in (sources, eval_sources)
-    )
+
+    def tokenize(sources: list[Source], options: DataOptions) -> list[Store]:
+        return [tokenized(source, tokenizer, vocab_size, shaper, options, key) for source in sources]
+
+    stores, eval_stores = tokenize(sources, options), tokenize(eval_sources, options)
+    if len(dates := _template_dates(stores)) > 1:  # One date must be enough to get the same tokens again.
+        stores = tokenize(sources, options.model_copy(update={"template_date": date.fromisoformat(max(dates))}))
     for field, column in shaper.mapping.items():
         if not any(field in store.summary.mapped_fields for store in stores + eval_stores):
             raise UserError(f"{_names(stores)} has no column {column!r} with values. Check its name in --columns.")
@@ -94,7 +99,7 @@ def prepare(
         seq_len=options.seq_len or _derive_seq_len(stores, max_length),
         need="nothing" if predict else "targets" if task in ("sft", "dpo") else "text",
         pack=pack,
-        label_names=list(label_names or _label_names(stores)),
+        label_names=[str(name) for name in label_names or _label_names(stores)],
     )
     pad_id = next(
         (at for at in (tokenizer.pad_token_id, tokenizer.eos_token_id) if at is not None and at < vocab_size), 0
@@ -107,7 +112,12 @@ def prepare(
     train = _rows(stores, replace(recipe, mix=options.mix), pad_id)
     if options.eval_fraction:
         return Prepared(train, _rows(stores, replace(recipe, held_out=True), pad_id))
-    return Prepared(train, _rows(eval_stores, recipe, pad_id) if eval_stores else None)
+    if not eval_stores:
+        return Prepared(train, None)
+    held_out = _rows(eval_stores, recipe, pad_id)
+    if both := files_of(sources) & files_of(eval_sources):
+        held_out.report.warnings.append(f"{min(both)} is in the training data too, so it is not held out.")
+    return Prepared(train, held_out)
 
 
 def _tokenizer_digest(tokenizer: Any) -> str:
@@ -123,6 +133,10 @@ def _tokenizer_digest(tokenizer: Any) -> str:
 
 def _names(stores: list[Store]) -> str:
     return ", ".join(store.summary.name for store in stores)
+
+
+def _template_dates(stores: list[Store]) -> set[str]:
+    return {store.summary.template_date for store in stores if store.summary.template_date}
 
 
 def _derive_seq_len(stores: list[Store], max_length: int | None) -> int:
@@ -158,6 +172,7 @@ def _rows(stores: list[Store], recipe: _Recipe, pad_id: int) -> TokenRows:
         lengths=None if recipe.pack else np.maximum.reduceat(pieces["length"], row_starts[:-1]),
         report=Report(**summary["report"]),
         fingerprint={
+            "template_date": max(_template_dates(stores), default=None),
             "tokens": [store.summary.digest for store in stores],
             "rows": len(row_starts) - 1,
             "seq_len": recipe.seq_len,
@@ -169,7 +184,7 @@ def _rows(stores: list[Store], recipe: _Recipe, pad_id: int) -> TokenRows:
         },
         label_names=recipe.label_names,
         special_targets=sorted({token for store in stores for token in store.summary.special_targets}),
-        pad_id=pad_id,
+        _pad_id=pad_id,
         _tokens=[store.tokens for store in stores],
         _documents=mapped(folder / "documents", DOCUMENT),
         _pieces=pieces,
@@ -180,7 +195,9 @@ def _rows(stores: list[Store], recipe: _Recipe, pad_id: int) -> TokenRows:
 
 def _select(store: Store, recipe: _Recipe) -> tuple[np.ndarray, SourceReport]:
     summary = store.summary
-    report = SourceReport(name=summary.name, shapes=summary.shapes, rows=summary.rows)
+    report = SourceReport(
+        name=summary.name, shapes=summary.shapes, unread_columns=summary.unread_columns, rows=summary.rows
+    )
     if summary.bad_rows:
         report.dropped["malformed"] = summary.bad_rows
     documents, cut = selection.fit(store.documents, store.tokens, recipe.seq_len, recipe.need, report.dropped)

@@ -8,6 +8,7 @@ class SourceReport(BaseModel):
 
     name: str
     shapes: dict[str, int]
+    unread_columns: list[str]
     rows: int
     kept: int = 0
     truncated: int = 0
@@ -19,6 +20,8 @@ class SourceReport(BaseModel):
 
 
 class Report(BaseModel):
+    """The counts that `lamella data` shows."""
+
     sources: list[SourceReport]
     seq_len: int
     lengths: dict[str, int]  # percentiles of the rows' tokens, before truncation
@@ -30,4 +33,5 @@ class Report(BaseModel):
 
     @property
     def kept(self) -> int:
+        """The rows kept, over all sources."""
         return sum(source.kept for source in self.sources)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lamella.data.columns import mapped_fields, usual_fields
+from lamella.data.columns import Fields, columns_named, is_null, knows_columns, mapped_fields, usual_fields
 from lamella.data.messages import Message, as_list, as_text, read_messages, read_tools, structured
 from lamella.data.options import Task
 from lamella.data.rows import BadRow, check_limits
+from lamella.errors import UserError
 
 IGNORE = -100
-Fields = dict[str, Any]
 _QUESTIONS = {"messages", "prompt", "instruction"}
 
 
@@ -45,6 +45,7 @@ class Example(NamedTuple):
     label: str | None
     shape: str
     mapped: list[str]  # the fields that came through the user's column mapping
+    unread: list[str]  # the columns that hold something, and are no part of the documents
 
 
 def _string(fields: Fields, name: str) -> str:
@@ -109,7 +110,7 @@ def _reply(fields: Fields, name: str) -> Document:
 def _pair(fields: Fields) -> list[Document]:
     names = ("chosen", "rejected")
     if not any(_is_chat(fields[name]) for name in names):
-        if fields.keys() & {*_QUESTIONS, "input"}:
+        if any(name in fields for name in (*_QUESTIONS, "input")):
             return [_reply(fields, name) for name in names]
         texts = [_string(fields, name) for name in names]
         shared = os.path.commonprefix(texts)  # noqa: RUF071
@@ -143,9 +144,12 @@ def _integers(fields: Fields, name: str, length: int | None = None) -> np.ndarra
         raise BadRow(f"{name!r} holds {max(values, key=abs)}, which is no token id") from None
 
 
-def _tokens(fields: Fields) -> list[Document]:
+def _tokens(fields: Fields, learn: bool = True) -> list[Document]:
     ids = _integers(fields, "input_ids")
-    labels = _integers(fields, "labels", len(ids)) if "labels" in fields else ids
+    if learn:
+        labels = _integers(fields, "labels", len(ids)) if "labels" in fields else ids
+    else:
+        labels = np.full_like(ids, IGNORE)
     learned = labels != IGNORE
     if learned[:-1].sum() > 1 and (labels != ids)[learned].any() and (labels[:-1] == ids[1:])[learned[:-1]].all():
         raise BadRow("'labels' are already shifted by one; align them with 'input_ids', as transformers does")
@@ -158,8 +162,7 @@ def _tokens(fields: Fields) -> list[Document]:
 def _passage(fields: Fields, name: str) -> list[Document]:
     """Input that is read and not learned."""
     if name == "input_ids":
-        ids = _integers(fields, name)
-        return _tokens({**fields, "labels": [IGNORE] * len(ids)})
+        return _tokens(fields, learn=False)
     if name == "messages" or _is_chat(fields[name]):
         return [_chat(fields, read_messages(fields[name], repr(name)), [])]
     return [Text(_string(fields, name), None)]
@@ -180,7 +183,7 @@ def _contrast(fields: Fields) -> list[Document]:
 def _label(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, np.integer) or (isinstance(value, float) and value.is_integer()):
+    if isinstance(value, float) and value.is_integer():
         return str(int(value))
     if not (name := as_text(value, "'label'").strip()):
         raise BadRow("'label' is empty")
@@ -226,10 +229,29 @@ _EXPECTED = {
 }
 
 
+def _with_columns(row: Any) -> Mapping[Any, Any]:
+    """A bare string is a text, and a bare list of messages is a conversation."""
+    if isinstance(row, Mapping):
+        return row
+    if isinstance(row, str):
+        if (first_key := re.match(r'\{\s*"([^"]+)"\s*:', row)) and knows_columns([first_key[1]]):
+            raise BadRow("the row is a string that holds JSON; write the object itself, encoded once")
+        return {"text": row}
+    if isinstance(row, list) and row and isinstance(row[0], Mapping) and row[0].keys() & {"role", "from"}:
+        return {"messages": row}
+    raise BadRow(f"a row must be an object with named columns, not {row!r:.60}")
+
+
+def _is_empty(value: Any) -> bool:
+    return is_null(value) or (isinstance(value, str | list | dict) and not value)
+
+
 class Shaper:
     """Finds each row's shape. Rows of different shapes may share a file."""
 
     def __init__(self, task: Task, columns: tuple[str, ...] = (), predict: bool = False) -> None:
+        if task not in _SHAPES:
+            raise UserError(f"There are no rows of the kind {task!r}. Choose {', '.join(_SHAPES)}.")
         self.task = task
         self.mapping = {field: column for field, _, column in (pair.partition("=") for pair in columns)}
         self.shapes = (_PREDICTION_SHAPES if predict else _SHAPES)[task]
@@ -244,31 +266,32 @@ class Shaper:
         if isinstance(row, BadRow):
             raise row
         check_limits(row)
-        if isinstance(row, str):
-            row = {"text": row}
-        elif isinstance(row, list) and row and isinstance(row[0], Mapping) and row[0].keys() & {"role", "from"}:
-            row = {"messages": row}
-        elif not isinstance(row, Mapping):
-            raise BadRow(f"a row must be an object with named columns, not {row!r:.60}")
+        row = _with_columns(row)
         shape, fields, mapped = self._match(row)
         if shape is None:
-            found = ", ".join(f"{key!r:.40}{' (null)' * (value is None)}" for key, value in list(row.items())[:20])
+            found = ", ".join(f"{key!r:.40}{' (null)' * is_null(value)}" for key, value in list(row.items())[:20])
             expected, mapping = _EXPECTED[self.task]
             raise BadRow(
                 f"the columns found are {found or 'none'}, but the task {self.task} needs {expected}. "
                 f"Map your columns with --columns, as in: --columns {mapping}"
             )
         label = _label(fields["label"]) if "label" in shape else None
-        return Example(self.shapes[shape](fields), label, " + ".join(shape), mapped)
+        documents = self.shapes[shape](fields)
+        unread = [str(key) for key in row if key not in fields.read_columns and not _is_empty(row[key])]
+        return Example(documents, label, " + ".join(shape), mapped, unread)
 
     def _match(self, row: Mapping[Any, Any]) -> tuple[tuple[str, ...] | None, Fields, list[str]]:
         mapped = mapped_fields(row, self.mapping)
-        if mapped:  # a column that the user has given a meaning loses its usual one
-            row = {key: value for key, value in row.items() if not mapped_fields({key: ""}, self.mapping)}
-        fields = usual_fields(row)
-        if mapped:  # and the fields that the user has spoken for come from nowhere else
-            taken = self.mapping.keys() | (_QUESTIONS if mapped.keys() & _QUESTIONS else set())
-            fields = {name: value for name, value in fields.items() if name not in taken} | mapped
+        if not mapped:
+            fields = usual_fields(row)
+        else:
+            # A column that the user has given a meaning loses its usual one,
+            # and the fields that the user has spoken for come from nowhere else.
+            fields = usual_fields({key: row[key] for key in row if not mapped_fields({key: ""}, self.mapping)})
+            for name in self.mapping.keys() | (_QUESTIONS if mapped.keys() & _QUESTIONS else set()):
+                fields.remove(name)
+            for name, value in mapped.items():
+                fields.add(name, value, columns_named(row, self.mapping[name]))
         matches = [shape for shape in self.shapes if all(name in fields for name in shape)]
         shape = max(matches, key=lambda shape: len(mapped.keys() & shape), default=None)
         return shape, fields, list(mapped)

@@ -1,43 +1,29 @@
-"""What the user names as data, as a stream of rows."""
+"""What the user names as data: files, folders, globs, Hub ids and objects."""
 
 import glob
 import hashlib
-import io
-import lzma
 import os
 import pickle
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lamella.data.cache import file_digest
 from lamella.data.decoding import File
-from lamella.data.json_rows import read_json
-from lamella.data.rows import BadRow, Row, without_nulls
-from lamella.data.table_rows import read_table
+from lamella.data.formats import FORMATS, named_format, read_rows
+from lamella.data.rows import Row, without_nulls
+from lamella.data.table_rows import IsHeader
 from lamella.errors import UserError
 
-_FORMATS = {
-    **dict.fromkeys((".jsonl", ".json", ".ndjson", ".jsonlines"), "json"),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), "table"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
-    **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), "text"),
-}
-_COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-_UNREADABLE = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or plain text",
-    b"%PDF-": "a PDF. Extract its text first",
-    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
-}
-_DATA_SET_PAPERS = re.compile(r"(readme|license)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
+# What lies beside the rows in a data set's folder. `Dataset.map` leaves a second copy of them in its cache files.
+_NOT_ROWS = re.compile(
+    r"(readme|license)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]{16}\w*\.arrow", re.IGNORECASE
+)
+_HELD_OUT_SPLITS = {"test", "validation", "valid", "val", "dev", "eval"}
 _HUB_ID = re.compile(r"(?P<path>\w[\w.-]*/[\w.-]+)(@(?P<name>[\w.-]+))?(:(?P<split>.+))?")
 _MOST_SOURCES = 16  # more are the shards of one, from a glob that the shell expanded
-_TEXT_BLOCK = 2**20  # characters; a tokenizer needs some 100 bytes for each, and one core for a document
 
 
 @dataclass
@@ -59,26 +45,10 @@ class Files:
     def progress(self) -> float:
         return (self._done + (self._file.position if self._file else 0)) / max(self._size, 1)
 
-    def rows(self, encoding: str | None, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
-        readers: dict[str, Callable[[File], Iterator[Row]]] = {
-            "json": read_json,
-            "table": lambda file: read_table(file, is_header),
-            "parquet": _read_parquet,
-            "arrow": _read_arrow,
-            "text": _read_text,
-        }
+    def rows(self, encoding: str | None, is_header: IsHeader) -> Iterator[Row]:
         for path in self.paths:
             self._file = File(path, encoding, self.warnings.append)
-            try:
-                yield from readers[_format(self._file, is_header)](self._file)
-            except BadRow as error:
-                if _FORMATS.get(_suffix(path), "text") != "text":
-                    raise UserError(f"{path}: {error}.") from None
-                yield Row(str(path), error)  # a text file is a single row
-            except UserError:
-                raise
-            except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
-                raise UserError(f"{path} cannot be read: {error}. Is it damaged or cut short?") from None
+            yield from read_rows(self._file, is_header)
             self._done += path.stat().st_size
 
 
@@ -105,11 +75,13 @@ class Records:
     def progress(self) -> float:
         return self._done / max(len(self.records), 1)
 
-    def rows(self, encoding: str | None, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
-        from_arrow = hasattr(self.records, "features")
-        for record in self.records.with_format(None) if from_arrow else self.records:
+    def rows(self, encoding: str | None, is_header: IsHeader) -> Iterator[Row]:
+        records = self.records
+        if hasattr(records, "features"):
+            records = map(without_nulls, records.with_format(None))
+        for record in records:
             self._done += 1
-            yield Row(f"{self.name}, row {self._done}", without_nulls(record) if from_arrow else record)
+            yield Row(f"{self.name}, row {self._done}", record)
 
 
 Source = Files | Records
@@ -117,8 +89,12 @@ Source = Files | Records
 
 def find_sources(data: Any, keep_apart: bool = False) -> list[Source]:
     """`data` is one source or a list of them. A source is a path, a glob, a Hub id, a data set or a list of rows."""
+    if isinstance(data, Iterator | set):  # such as what `Path.glob` yields, whose order is not to be relied on
+        data = list(data)
+        if all(isinstance(item, str | os.PathLike) for item in data):
+            data.sort(key=os.fspath)
     several = isinstance(data, list | tuple) and not any(_is_row(item) for item in data[:1])
-    sources = [_source(item, number) for number, item in enumerate(data if several else [data], 1)]
+    sources = [_source(item, f"data set {number}") for number, item in enumerate(data if several else [data], 1)]
     files = [source for source in sources if isinstance(source, Files)]
     if keep_apart or len(files) < len(sources) or len(files) <= _MOST_SOURCES:
         return sources
@@ -127,25 +103,55 @@ def find_sources(data: Any, keep_apart: bool = False) -> list[Source]:
     return [Files(f"{files[0].name} and {len(files) - 1:,} more", paths, warnings)]
 
 
+def files_of(sources: list[Source]) -> set[Path]:
+    return {path.resolve() for source in sources if isinstance(source, Files) for path in source.paths}
+
+
 def _is_row(item: Any) -> bool:
     return isinstance(item, Mapping) and not any(hasattr(value, "features") for value in item.values())
 
 
-def _source(item: Any, number: int) -> Source:
+def _source(item: Any, name: str) -> Source:
     if isinstance(item, str | os.PathLike):
         try:
             return _named(os.fspath(item))
         except OSError as error:
-            raise UserError(f"{item} cannot be read: {error.strerror}.") from None
+            raise UserError(f"{error.filename or item} cannot be read: {error.strerror}.") from None
     if isinstance(item, Mapping):
         raise UserError(f"The data is a mapping of {', '.join(map(str, item))}. Give one split, or a list of rows.")
-    if hasattr(item, "features") and hasattr(item, "__len__"):
-        return Records(f"data set {number}", item)
+    if hasattr(item, "features"):
+        # What a transform or a stream yields is not stored, so the data set's fingerprint cannot stand for it.
+        is_stored = hasattr(item, "_fingerprint") and item.format["type"] != "custom"
+        return Records(name, item if is_stored else [without_nulls(_without_arrays(record)) for record in item])
+    if hasattr(item, "columns"):
+        return Records(name, [without_nulls(record) for record in _table_rows(item, name)])
     if not isinstance(item, Iterable):
         raise UserError(f"A {type(item).__name__} is not data. Give a path, a data set or a list of rows.")
-    if hasattr(item, "features"):
-        return Records(f"data set {number}", [without_nulls(record) for record in item])
-    return Records(f"data set {number}", list(item))
+    try:
+        return Records(name, [_without_arrays(record) for record in item])
+    except RecursionError:
+        raise UserError(f"{name} has a row that holds itself, or is nested too deeply. Flatten it.") from None
+
+
+def _table_rows(table: Any, name: str) -> list[Any]:
+    """The rows of a data frame or an Arrow table. Iterating over one would give its columns."""
+    import pyarrow as pa
+
+    try:
+        return pa.table(table).to_pylist()
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise UserError(f"{name} cannot be read as a table ({error}). Give its rows as a list of dicts.") from None
+
+
+def _without_arrays(value: Any) -> Any:
+    """Arrays and NumPy's scalars as lists and plain numbers, as pandas and `datasets` put them into rows."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return [_without_arrays(item) for item in value]
+    return value
 
 
 def _named(name: str) -> Source:
@@ -157,27 +163,54 @@ def _named(name: str) -> Source:
     if name and path.exists():
         raise UserError(f"{name} is a pipe or a device, and data is read more than once. Save it to a file.")
     matches = sorted(map(Path, glob.glob(str(path), recursive=True))) if name else []  # noqa: PTH207
-    if files := [match for match in matches if match.is_file()]:
+    if files := [match for match in matches if _is_file(match)]:
         return Files(name, files)
-    if (hub := _HUB_ID.fullmatch(name)) and not _suffix(path) and not Path(path.parts[0]).exists():
+    if (hub := _HUB_ID.fullmatch(name)) and not named_format(path) and not Path(path.parts[0]).exists():
         return Records(name, _load_from_hub(name, hub["path"], hub["name"], hub["split"] or "train"))
     raise UserError(f"There is no data file or folder {name!r}. Check the path (the current folder is {Path.cwd()}).")
 
 
+def _is_file(path: Path) -> bool:
+    if path.is_symlink() and not path.exists():
+        raise UserError(f"{path} is a link to {path.readlink()}, which does not exist. Fetch it, or remove the link.")
+    return path.is_file()
+
+
+def _visible_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Unlike `rglob`, this follows links and does not pass over a folder that cannot be read."""
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "__MACOSX")):
+            continue
+        if _is_file(path):
+            yield path
+        elif path.is_dir() and path.resolve() not in seen:
+            yield from _visible_files(path, seen)
+
+
 def _folder(name: str, folder: Path) -> Files:
-    visible = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    ]
-    paths = [path for path in visible if _suffix(path)]
-    if any(_FORMATS[_suffix(path)] != "text" for path in paths):
-        paths = [path for path in paths if not _DATA_SET_PAPERS.fullmatch(path.name)]
+    visible = list(_visible_files(folder, set()))
+    paths = [path for path in visible if named_format(path)]
+    if any(named_format(path) != "text" for path in paths):
+        paths = [path for path in paths if not _NOT_ROWS.fullmatch(path.name)]
     if not paths:
-        raise UserError(f"{name} holds no data file ({' '.join(_FORMATS)}). Name other files with a quoted glob.")
+        raise UserError(f"{name} holds no data file ({' '.join(FORMATS)}). Name other files with a quoted glob.")
+    _refuse_several_splits(name, [path.relative_to(folder) for path in paths if named_format(path) != "text"])
     others = sorted(str(path.relative_to(folder)) for path in set(visible) - set(paths))
     warnings = [f"{name}: {len(others)} other file(s) were not read: {', '.join(others[:5])}."] if others else []
     return Files(name, paths, warnings)
+
+
+def _refuse_several_splits(name: str, paths: list[Path]) -> None:
+    """A downloaded data set has its test rows beside its training rows, and they must not be learned unnoticed."""
+    words = {path: set(re.findall("[a-z]+", str(path).lower())) for path in paths}
+    training = [path for path in paths if "train" in words[path] and not words[path] & _HELD_OUT_SPLITS]
+    held_out = [path for path in paths if "train" not in words[path] and words[path] & _HELD_OUT_SPLITS]
+    if training and held_out:
+        raise UserError(
+            f"{name} holds several splits, such as {training[0]} and {held_out[0]}. Name the files or the folder of "
+            "one for --data, and of the other for --eval-data. To read them all, use a quoted glob."
+        )
 
 
 def _load_from_hub(name: str, path: str, config: str | None, split: str) -> Any:
@@ -193,71 +226,3 @@ def _load_from_hub(name: str, path: str, config: str | None, split: str) -> Any:
         raise UserError(
             f"There is no file {name!r}, and it does not load as OWNER/NAME@CONFIG:SPLIT: {error}"
         ) from None
-
-
-def _suffix(path: Path) -> str:
-    """The suffix that names a known format, or the empty string."""
-    suffix = Path(path.stem if path.suffix.lower() in _COMPRESSED else path.name).suffix.lower()
-    return suffix if suffix in _FORMATS else ""
-
-
-def _format(file: File, is_header: Callable[[list[str]], bool]) -> str:
-    with file.binary() as stream:
-        head = stream.read(64)
-    for magic, what in _UNREADABLE.items():
-        if head.startswith(magic):
-            raise UserError(f"{file.path} is {what}.")
-    if head.startswith((b"PAR1\x15", b"ARROW1\0")):
-        return "parquet" if head.startswith(b"PAR1") else "arrow"
-    named = _FORMATS.get(_suffix(file.path), "text")
-    if named != "text":
-        return named
-    # Rows under another name, such as Excel's "Unicode text", must not be learned as prose.
-    with file.text() as stream:
-        line = stream.read(2**16).lstrip().partition("\n")[0]
-    if re.match(r'(\[\s*)?\{\s*"[^"]+"\s*:', line):
-        return "json"
-    tables = (line.replace('"', "").split(separator) for separator in "\t,;" if separator in line)
-    return "table" if any(" " not in "".join(cells) and is_header(cells) for cells in tables) else "text"
-
-
-def _read_text(file: File) -> Iterator[Row]:
-    """A file is one document. A very long one becomes several, which end at paragraphs where it has any."""
-    text, line = "", 1
-    with file.text() as stream:
-        while text := text + stream.read(_TEXT_BLOCK):
-            end = len(text)
-            if end >= _TEXT_BLOCK:
-                breaks = (at + len(mark) for mark in ("\n\n", "\n", " ") if (at := text.rfind(mark, end // 2)) > 0)
-                end = next(breaks, end)
-            yield Row(f"{file.path}, line {line}", {"text": text[:end]})
-            text, line = text[end:], line + text.count("\n", 0, end)
-
-
-def _read_parquet(file: File) -> Iterator[Row]:
-    import pyarrow.parquet
-
-    with file.binary() as stream:
-        yield from _arrow_rows(file, pyarrow.parquet.ParquetFile(_seekable(stream)).iter_batches(256))
-
-
-def _read_arrow(file: File) -> Iterator[Row]:
-    import pyarrow as pa
-
-    with file.binary() as stream:
-        if stream.peek(6).startswith(b"ARROW1"):  # type: ignore[attr-defined]
-            reader = pa.ipc.open_file(_seekable(stream))
-            yield from _arrow_rows(file, map(reader.get_batch, range(reader.num_record_batches)))
-        else:
-            yield from _arrow_rows(file, pa.ipc.open_stream(stream))
-
-
-def _seekable(stream: Any) -> Any:
-    return stream if stream.seekable() else io.BytesIO(stream.read())
-
-
-def _arrow_rows(file: File, batches: Iterable[Any]) -> Iterator[Row]:
-    slices = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
-    records = (record for rows in slices for record in rows.to_pylist(maps_as_pydicts="strict"))
-    for number, record in enumerate(records, 1):
-        yield Row(f"{file.path}, row {number}", {key: without_nulls(value) for key, value in record.items()})

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from lamella.errors import UserError
 
 _BATCH_SIZE = 2**21  # characters
 _IN_FLIGHT = 2  # batches: one is turned into arrays while the tokenizer, which releases the GIL, works on the next
+_MOST_UNREAD = 20  # columns named in the report
 
 Batch = tuple[list[Draft], list[tuple[int, int, int]]]  # and each draft's example, part and label
 
@@ -33,11 +35,13 @@ class Summary:
     name: str
     rows: int = 0
     mapped_fields: list[str] = field(default_factory=list)
+    unread_columns: list[str] = field(default_factory=list)
     bad_rows: int = 0
     shapes: dict[str, int] = field(default_factory=dict)
     labels: dict[str, int] = field(default_factory=dict)  # name to id, in order of appearance
     special_targets: list[int] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    template_date: str | None = None  # if the chat template shows one
     digest: str = ""  # of the tokens and documents, so that a file that is moved or saved again stays the same data
 
 
@@ -50,12 +54,14 @@ class Store:
 
 
 def tokenized(source: Source, tokenizer: Any, vocab_size: int, shaper: Shaper, options: DataOptions, key: Any) -> Store:
-    """`key` stands for all the other arguments but the source."""
+    """`key` stands for the tokenizer, the vocabulary and the shaper."""
 
     def build(folder: Path) -> dict[str, Any]:
-        return asdict(_write(folder, source, Encoder(tokenizer, vocab_size), shaper, options))
+        encoder = Encoder(tokenizer, vocab_size, options.template_date or date.today())
+        return asdict(_write(folder, source, encoder, shaper, options))
 
-    folder, summary = cached([source.name, source.identity(), key], build)
+    reading = options.model_dump(mode="json", include={"columns", "skip_bad_rows", "encoding", "template_date"})
+    folder, summary = cached([source.name, source.identity(), reading, key], build)
     return Store(folder, Summary(**summary), mapped(folder / "tokens", "<u4"), mapped(folder / "documents", DOCUMENT))
 
 
@@ -80,6 +86,7 @@ def _write(folder: Path, source: Source, encoder: Encoder, shaper: Shaper, optio
             used |= np.isin(added, tokens[np.isin(tokens, added, kind="table")])
             bar.update(task, completed=source.progress())
     summary.digest = token_hash.hexdigest()[:12] + document_hash.hexdigest()[:12]
+    summary.template_date = encoder.calendar.day.isoformat() if encoder.calendar.shown else None
     summary.special_targets = (added[used] ^ LEARNED).tolist()
     summary.warnings += source.warnings + [f"{source.name}: {n:,} {note}." for note, n in encoder.notes.items()]
     return summary
@@ -119,6 +126,9 @@ def _batches(
             continue
         shapes[example.shape] += 1
         mapped_fields.update(example.mapped)
+        for column in example.unread:
+            if len(summary.unread_columns) < _MOST_UNREAD and column not in summary.unread_columns:
+                summary.unread_columns.append(column)
         label = IGNORE if example.label is None else summary.labels.setdefault(example.label, len(summary.labels))
         for part, draft in enumerate(drafts):
             batch[0].append(draft)

@@ -15,8 +15,10 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _HEADER_WITHIN = 30  # lines
 
+IsHeader = Callable[[list[str]], bool]  # whether columns of these names give the task what it needs
 
-def read_table(file: File, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+
+def read_table(file: File, is_header: IsHeader) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     with file.text() as stream:
         head = list(islice(_lines(stream, file), _HEADER_WITHIN))
@@ -61,8 +63,8 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.strip().lstrip("\ufeff") for cell in cells]
 
 
-def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, list[str], dict[str, Any]]:
-    """The first line that names usable columns; failing that the widest, whose names the error will then list."""
+def _find_header(head: list[str], is_header: IsHeader) -> tuple[int, list[str], dict[str, Any]]:
+    """The first line that names usable columns; failing that the first, whose names the error will then list."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0])
     candidates = []
     for number, line in enumerate(head):
@@ -73,12 +75,21 @@ def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> tup
             if len(header) == 1:
                 dialect["delimiter"] = _NO_SEPARATOR
             candidates.append((number, header, dialect))
-    usable = [candidate for candidate in candidates if is_header(candidate[1])]
+    first = next(number for number, header, _ in candidates if any(header))
+    widest = max((each for each in candidates if each[0] == first), key=lambda each: len(each[1]))
+    usable = [
+        each for each in candidates if is_header(each[1]) and (each[0] == first or not _is_row(each[1], widest[1]))
+    ]
     if not usable:
-        first = next(number for number, header, _ in candidates if sum(map(bool, header)))
-        return max((each for each in candidates if each[0] == first), key=lambda each: len(each[1]))
+        return widest
     # A title of one cell may happen to be a column's name.
     return next((each for each in usable if sum(map(bool, each[1])) > 1 and each[0] < usable[0][0] + 4), usable[0])
+
+
+def _is_row(cells: list[str], first_line: list[str]) -> bool:
+    """Whether these cells lie under a header of unknown names, and only happen to hold a word such as `text`."""
+    under_names = len(cells) == len(first_line) > 1 and all(name.isidentifier() for name in first_line)
+    return under_names and not all(knows_columns([cell]) for cell in cells)
 
 
 def _quotes_are_text(file: File, skipped: int, width: int) -> bool:
@@ -90,7 +101,17 @@ def _quotes_are_text(file: File, skipped: int, width: int) -> bool:
             if line.strip() and len(cells) != width:
                 return False
             stray = stray or any(c.startswith('"') and not re.fullmatch(r'"([^"]|"")*+"', c) for c in cells)
-    return stray
+    if not stray:
+        return False
+    with file.text() as stream:
+        rows = csv.reader(islice(_lines(stream, file), skipped, None), delimiter="\t", strict=True)
+        try:
+            quotes_pair_up = all(len(cells) == width for cells in rows if any(cells))
+        except csv.Error:
+            return True
+    if quotes_pair_up:
+        file.warn(f"{file.path}: lines between a pair of quotes were read as one cell, though each could be a row.")
+    return not quotes_pair_up
 
 
 def _row(header: list[str], cells: list[str]) -> dict[str, str] | BadRow:
