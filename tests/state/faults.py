@@ -8,9 +8,13 @@ import resource
 import shutil
 import signal
 import sys
+import tempfile
 import traceback
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+
+import pytest
 
 import tests.support.ranks  # noqa: F401 - has the fork server preload torch
 from lamella.errors import UserError
@@ -18,6 +22,7 @@ from lamella.errors import UserError
 FORKSERVER = multiprocessing.get_context("forkserver")
 FILE_EVENTS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.truncate", "os.fsync"}
 UNTOUCHED, SURVIVED, REFUSED, KILLED = 0, 3, 2, -signal.SIGKILL
+_NOBODY = 65534
 
 
 @contextmanager
@@ -29,6 +34,23 @@ def file_size_limit(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@contextmanager
+def ordinary_user():
+    """A new folder, in which permissions hold even if the tests run as root."""
+    is_root = os.getuid() == 0
+    try:
+        if is_root:
+            os.setresuid(_NOBODY, _NOBODY, 0)
+    except OSError:
+        pytest.skip("needs a user to whom permissions apply")
+    try:
+        with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+            yield Path(folder)
+    finally:
+        if is_root:
+            os.setresuid(0, 0, 0)
 
 
 def in_a_fork(work):

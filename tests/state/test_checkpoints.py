@@ -2,8 +2,10 @@ import hashlib
 import json
 import os
 import pickle
+import shutil
 import threading
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch import nn
 
 from lamella.errors import UserError
 from lamella.state import Checkpoints, checkpoints, model_state, read_checkpoint
-from tests.state.faults import REFUSED, file_size_limit, interrupted_at_each_operation
+from tests.state.faults import REFUSED, file_size_limit, interrupted_at_each_operation, ordinary_user
 from tests.state.test_weights import Touch
 
 
@@ -155,13 +157,53 @@ def test_only_the_newest_are_kept_and_any_of_them_can_be_read(tmp_path):
     save_steps(tmp_path, [1, 2, 9, 10, 10], keep=2, identity={"seed": 1})
     assert names(tmp_path) == ["step-00000009", "step-00000010"]
     assert (read_checkpoint(tmp_path).step, read_checkpoint(tmp_path).identity) == (10, {"seed": 1})
-    assert read_checkpoint(tmp_path, 9)["weight"][0] == 9
+    assert read_checkpoint(tmp_path, step=9)["weight"][0] == 9
     with pytest.raises(UserError, match=r"no checkpoint of step 2\. Choose one of the steps 9, 10"):
-        read_checkpoint(tmp_path, 2)
+        read_checkpoint(tmp_path, step=2)
     with pytest.raises(UserError, match="already reached step 3"):
         save_steps(tmp_path, [3], identity={"seed": 1})
     with pytest.raises(UserError, match="at least 1"):
         Checkpoints(tmp_path, keep=0)
+
+
+def test_a_checkpoint_is_read_wherever_it_was_copied(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save_steps(Path("~/run"), [1, 2])
+    shutil.copytree(tmp_path / "run/checkpoints", tmp_path / "kept")
+    shutil.copytree(tmp_path / "kept/step-00000001", tmp_path / "best")
+    assert [read_checkpoint(f"~/{name}").step for name in ("run", "kept", "best")] == [2, 2, 1]
+    with pytest.raises(UserError, match="no checkpoint of step 2"):
+        read_checkpoint(tmp_path / "best", step=2)
+
+
+def test_saving_removes_nothing_that_is_not_this_runs(tmp_path):
+    for name in ("step-100", ".model.partial"):
+        (tmp_path / "checkpoints" / name).mkdir(parents=True)
+    save_steps(tmp_path, [200, 300], keep=1, identity={"seed": 1})
+    with pytest.raises(UserError, match="belongs to another run"):
+        save_steps(tmp_path, [400], keep=1, identity={"seed": 2})
+    assert names(tmp_path) == [".model.partial", "step-00000300", "step-100"]
+
+
+def test_a_read_only_checkpoint_stays_and_an_unreadable_one_is_not_damaged(tmp_path):
+    save_steps(tmp_path, [1])
+    restored_step(tmp_path)  # All imports are done while Python's own files are sure to be readable.
+    with ordinary_user() as run:
+        save_steps(run, [1])
+        (run / "checkpoints/step-00000001").chmod(0o555)
+        save_steps(run, [2, 3], keep=1)
+        for path in (run / "checkpoints/step-00000003/__0_0.distcp", run / "checkpoints"):
+            path.chmod(0)
+            with pytest.raises(UserError, match="Mend its permissions"):
+                restored_step(run)
+            path.chmod(0o755)
+        assert names(run) == ["step-00000001", "step-00000003"]
+
+
+def test_checkpoints_on_a_disk_that_is_gone_are_not_taken_for_none(tmp_path):
+    (tmp_path / "checkpoints").symlink_to("scratch")
+    with pytest.raises(UserError, match="is a link to scratch"):
+        restored_step(tmp_path)
 
 
 def test_a_checkpoint_that_is_pruned_while_it_is_read(tmp_path):
@@ -261,11 +303,14 @@ def forge(run, file, content):
     (folder / "SHA256SUMS").write_text((folder / "SHA256SUMS").read_text().replace(old, new))
 
 
-def test_a_later_format_is_refused(tmp_path):
+def test_a_later_format_is_refused_whatever_files_it_has(tmp_path):
     save_steps(tmp_path, [1])
-    forge(tmp_path, "state.json", json.dumps({"format": 2}).encode())
-    with pytest.raises(UserError, match=r"format 2.*Upgrade"):
-        restored_step(tmp_path)
+    (later := tmp_path / "checkpoints/step-00000002").mkdir()
+    (later / "state.json").write_text(json.dumps({"format": 2}))
+    for use in (restored_step, read_checkpoint, partial(save_steps, steps=[3], keep=1)):
+        with pytest.raises(UserError, match=r"later release.*format 2.*Upgrade"):
+            use(tmp_path)
+    assert names(tmp_path) == ["step-00000001", "step-00000002"]
 
 
 def test_metadata_can_neither_run_code_nor_point_outside(tmp_path):

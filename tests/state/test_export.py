@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import weakref
 
@@ -10,9 +11,11 @@ from torch import nn
 
 from lamella.errors import UserError
 from lamella.models import Decoder
-from lamella.state import decoder_mapper, export_model, read_weights, save_weights
+from lamella.state import Mapper, decoder_mapper, export_model, read_weights, save_weights
 from lamella.state.mappers import LazyTensors
-from tests.state.faults import file_size_limit, interrupted_at_each_operation
+from lamella.state.peft_format import read_adapter, write_adapter
+from lamella.state.run_folder import RunFolder
+from tests.state.faults import file_size_limit, interrupted_at_each_operation, ordinary_user
 from tests.state.test_weights import load_decoder
 from tests.support.tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 
@@ -76,6 +79,15 @@ def test_the_dtype_and_the_stop_token_are_those_of_training(tmp_path):
     assert peer.dtype == torch.bfloat16 and peer.generation_config.eos_token_id == [1, 2]
 
 
+def test_generation_stops_where_the_chat_template_ends_a_reply(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.eos_token = "<|pad|>"  # As in a base model, whose template ends a reply with another token.
+    source, out = tiny_model(tmp_path / "source", eos_token_id=0), tmp_path / "out"
+    tokenizer.save_pretrained(source)
+    export_model(out, load_file(source / "model.safetensors"), source=source)
+    assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == [0, 2]
+
+
 def test_shards_load_in_transformers(tmp_path):
     model = load_decoder(source := tiny_model(tmp_path / "source"))
     save_weights(tmp_path / "out", model, decoder_mapper(model.config), shard_bytes=40_000)
@@ -100,8 +112,13 @@ def test_tensors_are_written_and_let_go_as_they_come(tmp_path):
 
 def test_a_transform_merges_and_leaves_out(tmp_path):
     state = {"weight": torch.ones(2), "delta": torch.full((2,), 2.0)}
-    save_weights(tmp_path, state, transform=lambda name, w: w[name] + w["delta"] if name == "weight" else None)
-    assert {name: tensor.tolist() for name, tensor in read_weights(tmp_path).items()} == {"weight": [3, 3]}
+    (tmp_path / "config.json").write_text("{}")
+
+    def merged(name, weights):
+        return weights[name] + weights["delta"] if name == "weight" else None
+
+    export_model(tmp_path / "out", state, source=tmp_path, transform=merged)
+    assert {name: tensor.tolist() for name, tensor in read_weights(tmp_path / "out").items()} == {"weight": [3, 3]}
 
 
 def test_only_an_earlier_export_is_replaced(tmp_path):
@@ -117,6 +134,44 @@ def test_only_an_earlier_export_is_replaced(tmp_path):
     (out / "README.md").write_text("mine")
     save_weights(out, nn.Linear(2, 2))
     assert sorted(path.name for path in out.iterdir()) == ["README.md", "model.safetensors"]
+
+
+@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 20)])
+def test_a_runs_result_is_replaced_though_its_weights_were_deleted_or_cut_short(tmp_path, damage):
+    with RunFolder(tmp_path) as run:
+        run.begin(0, {})
+    save_weights(run.model, {"weight": torch.zeros(1)})
+    for name in ("config.json", "._model.safetensors"):
+        (run.model / name).touch()
+    damage(run.model / "model.safetensors")
+    save_weights(run.model, {"weight": torch.ones(1)})
+    assert read_weights(run.model)["weight"].tolist() == [1]
+
+
+def test_folders_that_an_export_cannot_take_the_place_of(tmp_path, monkeypatch):
+    state = {"weight": torch.ones(1)}
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match="is the current folder"):
+        save_weights(".", state)
+    write_adapter(tmp_path / "adapter", state, Mapper(), {}, [], None)
+    with pytest.raises(UserError, match="not an earlier export"):
+        save_weights("adapter", state)
+    with ordinary_user() as folder:
+        save_weights(folder / "out", state)
+        (folder / "out").chmod(0o555)
+        with pytest.raises(UserError, match="is read-only"):
+            save_weights(folder / "out", state)
+        assert [path.name for path in folder.iterdir()] == ["out"]
+
+
+def test_an_adapters_classes_carry_a_format(tmp_path):
+    state = {"base_model.model.layer.lora_A.weight": torch.ones(1, 2)}
+    write_adapter(tmp_path, state, Mapper(), {"r": 1, "lora_alpha": 1, "task_type": "SEQ_CLS"}, ["a", "b"], None)
+    assert read_adapter(str(tmp_path)).classes == ["a", "b"]
+    path = tmp_path / "classes.json"
+    path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
+    with pytest.raises(UserError, match=r"later release.*format 2"):
+        _ = read_adapter(str(tmp_path)).classes
 
 
 def test_a_failed_write_keeps_the_earlier_export(tmp_path):

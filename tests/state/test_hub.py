@@ -20,7 +20,8 @@ def cache(tmp_path, monkeypatch):
 
 def test_a_cached_sharded_model_is_found_offline_through_its_links(tmp_path, cache):
     model = nn.Linear(4, 4)
-    save_weights(tmp_path / "files", model, shard_bytes=1, finish=lambda at: (at / "config.json").write_text("{}"))
+    save_weights(tmp_path / "files", model, shard_bytes=1)
+    (tmp_path / "files/config.json").write_text("{}")
     repository, commit = cache / "models--owner--name", "a" * 40
     for part in ("blobs", "refs", f"snapshots/{commit}"):
         (repository / part).mkdir(parents=True)
@@ -59,7 +60,9 @@ def test_the_hubs_refusals_are_explained(cache, monkeypatch, status, code, messa
 def test_local_mistakes(tmp_path, cache):
     folder = tiny_model(tmp_path / "run" / "model")
     assert resolve_model(str(folder)) == folder
+    (tmp_path / "adapter_config.json").touch()
     mistakes = {
+        str(tmp_path): "give it with --adapter",
         str(tmp_path / "absent"): "does not exist",
         "./absent": "does not exist",
         "": "does not exist",

@@ -4,8 +4,9 @@ import pytest
 import yaml
 
 from lamella.errors import UserError
-from lamella.state import RunFolder, run_folder
-from tests.state.faults import FORKSERVER, file_size_limit
+from lamella.state import run_folder
+from lamella.state.run_folder import RunFolder
+from tests.state.faults import FORKSERVER, file_size_limit, ordinary_user
 from tests.support.tiny import read_jsonl
 
 
@@ -69,13 +70,33 @@ def test_a_foreign_folder_is_left_alone(tmp_path, name):
     assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
 
 
-def test_a_trained_model_without_checkpoints_is_not_trained_over(tmp_path):
+@pytest.mark.parametrize("result", ["model", "adapter"])
+def test_a_trained_model_without_checkpoints_is_not_trained_over(tmp_path, result):
     (tmp_path / "train.log").write_text("other files do no harm")
     with RunFolder(tmp_path) as run:
         run.begin(0, {})
-        run.model.mkdir()
+        (tmp_path / result).mkdir()
     with RunFolder(tmp_path) as run, pytest.raises(UserError, match="no checkpoint to resume"):
         run.begin(0, {})
+
+
+def test_a_later_format_is_refused(tmp_path):
+    with RunFolder(tmp_path) as run:
+        run.begin(0, {})
+    run.config.write_text(run.config.read_text().replace("format 1", "format 2"))
+    with pytest.raises(UserError, match=r"later release.*format 2.*Upgrade"):
+        RunFolder(tmp_path)
+
+
+@pytest.mark.parametrize("part", [".", "checkpoints"])
+def test_a_read_only_run_is_refused_before_it_trains(part):
+    with ordinary_user() as folder:
+        with RunFolder(folder) as run:
+            run.begin(0, {})
+        run.checkpoints.mkdir()
+        (folder / part).chmod(0o555)
+        with pytest.raises(UserError, match="is read-only"), RunFolder(folder):
+            pass
 
 
 def test_a_folder_that_cannot_be_written(tmp_path):

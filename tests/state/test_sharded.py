@@ -15,7 +15,6 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from lamella.errors import UserError
 from lamella.state import (
     Checkpoints,
-    RunFolder,
     decoder_mapper,
     export_model,
     load_weights,
@@ -24,6 +23,7 @@ from lamella.state import (
     save_weights,
     shard,
 )
+from lamella.state.run_folder import RunFolder
 from tests.state.faults import file_size_limit
 from tests.state.test_weights import load_decoder
 from tests.support.ranks import run_ranks
@@ -98,11 +98,20 @@ def errors(root, group):
             root / "full", shard("w", mesh, [_StridedShard(0, split_factor=2)])({"w": torch.zeros(16)}), group=group
         )
 
+    def other_data():
+        Checkpoints(root / "full", identity={"data": dist.get_rank() // 2}, group=group)
+
     def limit(rank):
         return file_size_limit(10_000) if dist.get_rank() == rank else contextlib.nullcontext()
 
     messages = []
-    for work in (save, export, scattered, RunFolder(root / "fsdp/model/config.json", group=group).__enter__):
+    for work in (
+        save,
+        export,
+        scattered,
+        other_data,
+        RunFolder(root / "fsdp/model/config.json", group=group).__enter__,
+    ):
         with pytest.raises(UserError) as error:
             work()
         messages.append(str(error.value))
@@ -176,6 +185,7 @@ def test_replicas_are_stored_once(root, four_ranks):
 def test_one_ranks_error_reaches_all(root, four_ranks):
     messages = four_ranks[0]["errors"]
     assert [rank["errors"] for rank in four_ranks] == [messages] * 4
-    for message, expected in zip(messages, ["too large", "too large", "scattered rows", "Cannot write"], strict=True):
-        assert expected in message
+    causes = ["too large", "too large", "scattered rows", "to rank 2, data was 0 and is now 1", "Cannot write"]
+    for message, cause in zip(messages, causes, strict=True):
+        assert cause in message
     assert not any((root / "full").iterdir())

@@ -1,6 +1,7 @@
 """A run's checkpoints: saved in the background, pruned, and resumed on any layout."""
 
 import json
+import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,11 +16,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lamella.errors import UserError
-from lamella.state.files import discard, draft_of, writing
+from lamella.state.files import discard, draft_of, reading, writing
 from lamella.state.mappers import LazyTensors, listed
 from lamella.state.optimizer_state import Numbers, describe_optimizer, group_numbers, restore_optimizer
 from lamella.state.pieces import Piece, piece_of, share_out
-from lamella.state.storage import StoredCheckpoint, find_damage, write_checkpoint
+from lamella.state.storage import RECORD, StoredCheckpoint, find_damage, read_record, write_checkpoint
 from lamella.state.team import Team
 from lamella.state.trees import flatten, unflatten
 
@@ -42,10 +43,11 @@ class Checkpoints:
     ) -> None:
         if keep < 1:
             raise UserError(f"keep is {keep}, but a run needs at least 1 checkpoint to resume from.")
-        self.folder = Path(folder)
-        self.keep = keep
-        self.identity = json.loads(json.dumps(identity or {}))
+        self._folder = Path(folder).expanduser()
+        self._keep = keep
+        self._identity = json.loads(json.dumps(identity or {}))
         self._team = Team(group)
+        _refuse_disagreement(self._team.each(lambda: self._identity))
         # The writing thread has a group of its own, since its collectives interleave with the training's.
         self._writers = Team(group and dist.new_group(dist.get_process_group_ranks(group), backend="gloo"))
         self._thread = ThreadPoolExecutor(1, "checkpoint")
@@ -103,10 +105,8 @@ class Checkpoints:
         pieces: dict[str, Piece] = {}
 
         def describe() -> dict[str, dict[str, Any]]:
-            if self._team.rank == 0 and max(_steps(self.folder), default=-1) >= step:
-                raise UserError(
-                    f"{self.folder} has already reached step {step}. Restore it first, or use a new folder."
-                )
+            if self._team.rank == 0:
+                self._check_next(step)
             parts: dict[str, dict[str, Any]] = {"optimizer": {}}
             parts["extra"] = {key: flatten(value, f"extra/{key}", tensors) for key, value in (extra or {}).items()}
             pieces.update({name: piece_of(tensor) for name, tensor in tensors.items()})
@@ -115,7 +115,7 @@ class Checkpoints:
                 pieces.update(moments)
             return parts
 
-        record: dict[str, Any] = {"step": step, "identity": self.identity, "optimizer": {}, "extra": {}}
+        record: dict[str, Any] = {"step": step, "identity": self._identity, "optimizer": {}, "extra": {}}
         for parts in reversed(self._team.each(describe)):
             for key, part in parts.items():
                 record[key] |= part
@@ -137,6 +137,7 @@ class Checkpoints:
             pending.result()
 
     def close(self) -> None:
+        """Wait for the save in flight, and end the writing thread. Leaving a `with` block does this."""
         try:
             self.wait()
         finally:
@@ -151,22 +152,32 @@ class Checkpoints:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _check_next(self, step: int) -> None:
+        """Pruning follows a save, so the checkpoints that are there must be earlier ones of this run."""
+        with writing(self._folder):
+            steps = _steps(self._folder)
+            if steps and self._saved_step is None and (record := read_record(steps[max(steps)])):
+                _refuse_differences(steps[max(steps)], record.get("identity", {}), self._identity)
+        if max(steps, default=-1) >= step:
+            raise UserError(f"{self._folder} has already reached step {step}. Restore it first, or use a new folder.")
+
     def _write(self, step: int, pieces: dict[str, Piece], record: dict[str, Any]) -> None:
-        write_checkpoint(_path(self.folder, step), pieces, record, self._writers)
+        write_checkpoint(self._folder / f"step-{step:08}", pieces, record, self._writers)
         self._saved_step = step
         self._writers.first(self._prune)
 
     def _prune(self) -> None:
         """Runs only after a new checkpoint is on the disk. Renaming comes first, so that no half of one is left."""
-        with writing(self.folder):
-            for path in list(_steps(self.folder).values())[self.keep :]:
-                discard(path.rename(draft_of(path)))
+        with writing(self._folder):
+            for path in list(_steps(self._folder).values())[self._keep :]:
+                if os.access(path, os.W_OK):  # One that was made read-only is meant to stay.
+                    discard(path.rename(draft_of(path)))
 
     @cached_property
     def _newest(self) -> StoredCheckpoint | None:
-        stored, damaged = _newest_whole(self.folder, self._team)
+        stored, damaged = _newest_whole(self._team.first(lambda: list(_steps(self._folder).values())), self._team)
         if stored is not None:
-            _refuse_differences(stored.folder, stored.record["identity"], self.identity)
+            _refuse_differences(stored.folder, stored.record["identity"], self._identity)
 
         def set_aside() -> None:
             # Out of the way of the run that passes these steps again, and of the count that pruning keeps.
@@ -188,39 +199,50 @@ class CheckpointWeights(LazyTensors):
         self.identity: dict[str, Any] = stored.record["identity"]
 
 
-def read_checkpoint(run: Path | str, step: int | None = None) -> CheckpointWeights:
-    """The weights of a run folder at `step`, or in its newest whole checkpoint. The run is left as it is."""
-    folder = Path(run, "checkpoints")
-    stored, _ = _newest_whole(folder, Team(), step)
+def read_checkpoint(folder: Path | str, step: int | None = None) -> CheckpointWeights:
+    """The weights at `step`, or in the newest whole checkpoint, with its `step` and `identity`. Nothing is written.
+
+    `folder` is a run's folder, a folder of checkpoints, or one checkpoint.
+    """
+    path = Path(folder).expanduser()
+    with reading(path):
+        if (path / "checkpoints").exists():
+            path = path / "checkpoints"
+        is_one = (path / RECORD).is_file()
+    steps = {(read_record(path) or {}).get("step", step): path} if is_one else _steps(path)
+    stored, _ = _newest_whole([found for at, found in steps.items() if step in (None, at)], Team())
     if stored is None:
-        steps = ", ".join(map(str, sorted(_steps(folder))))
-        remedy = f"Choose one of the steps {steps}." if steps else "Give the --out of a run that has saved one."
-        raise UserError(f"{run} has no checkpoint{'' if step is None else f' of step {step}'}. {remedy}")
+        saved = ", ".join(map(str, reversed(steps)))
+        remedy = f"Choose one of the steps {saved}." if steps else "Give the --out of a run that has saved one."
+        raise UserError(f"{folder} has no checkpoint{'' if step is None else f' of step {step}'}. {remedy}")
     return CheckpointWeights(stored)
 
 
-def _path(folder: Path, step: int) -> Path:
-    return folder / f"step-{step:08}"
-
-
 def _steps(folder: Path) -> dict[int, Path]:
-    """Newest first."""
-    found = {int(path.name[5:]): path for path in folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)}
+    """Newest first. A folder that is out of reach is an error, or a run would start again from nothing."""
+    with reading(folder):
+        if folder.is_symlink() and not folder.exists():
+            raise UserError(
+                f"{folder} is a link to {folder.readlink()}, which does not exist. "
+                "Bring that folder back, or remove the link to start again."
+            )
+        paths = list(folder.iterdir()) if folder.is_dir() else []
+    found = {int(path.name[5:]): path for path in paths if re.fullmatch(r"step-[0-9]{8,}", path.name)}
     return dict(sorted(found.items(), reverse=True))
 
 
-def _newest_whole(folder: Path, team: Team, step: int | None = None) -> tuple[StoredCheckpoint | None, dict[Path, str]]:
-    """Also the newer ones that were passed over, with their damage."""
+def _newest_whole(paths: list[Path], team: Team) -> tuple[StoredCheckpoint | None, dict[Path, str]]:
+    """The first of `paths` that is whole, and those before it with their damage."""
     damaged: dict[Path, str] = {}
     whole = None
-    for path in team.first(lambda: [found for at, found in _steps(folder).items() if step in (None, at)]):
+    for path in paths:
         if (damage := find_damage(path, team)) is None:
             whole = path
             break
         damaged[path] = damage
     report = " ".join(f"The checkpoint {path} is damaged ({damage})." for path, damage in damaged.items())
     if damaged and whole is None:
-        raise UserError(f"{report} No whole one is left: restore a copy, or remove {folder} to start again.")
+        raise UserError(f"{report} No whole one is left: restore a copy, or remove the damaged ones to start again.")
     if whole and damaged and team.rank == 0:
         warnings.warn(f"{report} Using {whole.name} instead.", stacklevel=2)
     return (StoredCheckpoint(whole) if whole else None), damaged
@@ -232,6 +254,15 @@ def _model_tensors(stored: StoredCheckpoint) -> dict[str, Any]:
 
 def _kind(dtype: torch.dtype, shape: torch.Size) -> str:
     return f"{dtype} {list(shape)}"
+
+
+def _refuse_disagreement(identities: list[dict[str, Any]]) -> None:
+    for rank, identity in enumerate(identities):
+        if differences := list(_differences(identities[0], identity)):
+            raise UserError(
+                f"The ranks do not train the same run. From rank 0 to rank {rank}, {listed(differences)}. "
+                "Give every node the same files and options."
+            )
 
 
 def _refuse_differences(folder: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:

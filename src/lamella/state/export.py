@@ -1,60 +1,23 @@
-"""Write a model out as a Hugging Face folder, a shard at a time."""
+"""A Hugging Face folder: the weights, with the config, the generation config and the tokenizer."""
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from lamella.errors import UserError
-from lamella.state.files import discard, draft_of, publish, read_json, write_json, writing
-from lamella.state.hub import INDEX, SETTINGS_FILES, TOKENIZER_FILES
-from lamella.state.mappers import LazyTensors, Mapper
-from lamella.state.pieces import piece_of, share_out
-from lamella.state.team import Team
-from lamella.state.weights import model_state
+from lamella.state.files import read_json, write_json
+from lamella.state.hub import TOKENIZER_FILES
+from lamella.state.mappers import Mapper
+from lamella.state.saving import Transform, write_folder
 
-Transform = Callable[[str, Mapping[str, Tensor]], Tensor | None]
-
-SHARD_BYTES = 2 << 30
-_MARK = {"format": "pt", "writer": "lamella"}
-
-
-def save_weights(
-    out: Path | str,
-    state: nn.Module | Mapping[str, Tensor],
-    mapper: Mapper | None = None,
-    *,
-    transform: Transform | None = None,
-    group: dist.ProcessGroup | None = None,
-    stem: str = "model",
-    shard_bytes: int = SHARD_BYTES,
-    finish: Callable[[Path], None] | None = None,
-) -> None:
-    """Write the folder `out` atomically, with `state` in `<stem>.safetensors` under the names that `mapper` reads.
-
-    Every rank of the gloo `group` calls this with the tensors that it has. Rank 0 fetches them one by one and never
-    holds more than a shard. There, `transform(name, weights)` gives the tensor to write, or None for none, and
-    `finish(folder)` adds other files before the folder takes its name.
-    """
-    team = Team(group)
-    out = Path(out).resolve()
-
-    def write(weights: Mapping[str, Tensor]) -> None:
-        with writing(out), _replacing(out) as draft:
-            tensors = _transformed(weights, (mapper or Mapper()).inverse(), transform)
-            _write_shards(draft, stem, tensors, shard_bytes)
-            if finish:
-                finish(draft)
-
-    _on_first_rank(write, model_state(state) if isinstance(state, nn.Module) else state, team)
+_SAMPLE_CHAT = [{"role": "user", "content": "Qx1"}, {"role": "assistant", "content": "Ax1"}]
 
 
 def export_model(
@@ -68,9 +31,12 @@ def export_model(
     transform: Transform | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> None:
-    """`save_weights`, with the settings of the model folder `source`; `config` and `tokenizer` override those."""
-    source = Path(source)
-    if source.resolve() == Path(out).resolve():
+    """`save_weights`, with the settings of the model folder `source`; `config` and `tokenizer` override those.
+
+    `transform(name, weights)` gives the tensor to write under a name of `state`, or None to leave that one out.
+    """
+    source = Path(source).expanduser()
+    if source.resolve() == Path(out).expanduser().resolve():
         raise UserError(f"{out} is the model that was trained from, and would be lost. Choose another folder.")
 
     def add_settings(folder: Path) -> None:
@@ -86,128 +52,7 @@ def export_model(
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
 
-    save_weights(out, state, mapper, transform=transform, group=group, finish=add_settings)
-
-
-def _on_first_rank(work: Callable[[Mapping[str, Tensor]], None], state: Mapping[str, Tensor], team: Team) -> None:
-    """Rank 0 works on whole CPU tensors; the others send their pieces of each one that it asks for."""
-    if team.group is None:
-        work(LazyTensors(list(state), lambda name: piece_of(state[name]).data.cpu()))
-        return
-    pieces = {name: piece_of(tensor) for name, tensor in state.items()}
-    owners = share_out(pieces, team)
-    dtypes: dict[str, torch.dtype] = {}
-    for held in team.each(lambda: {name: piece.data.dtype for name, piece in pieces.items()}):
-        dtypes |= held
-
-    def fetch(name: str) -> Tensor:
-        whole = torch.empty(next(iter(owners[name].values())).shape, dtype=dtypes[name])
-        team.broadcast(name)
-        for rank, box in owners[name].items():
-            data = pieces[name].data if rank == 0 else torch.empty(box.sizes, dtype=whole.dtype)
-            if rank != 0:
-                dist.recv(data, group=team.group, group_src=rank)
-            box.of(whole).copy_(data)
-        return whole
-
-    def ask() -> None:
-        try:
-            work(LazyTensors(list(owners), fetch))
-        finally:
-            team.broadcast("")
-
-    def answer() -> None:
-        while name := team.broadcast(""):
-            if team.rank in owners[name]:
-                dist.send(pieces[name].data.cpu().contiguous(), group=team.group, group_dst=0)
-
-    team.each(ask if team.rank == 0 else answer)
-
-
-class _LeftOut(Exception):
-    """The transform gave None for a tensor that the mapper asked for."""
-
-
-def _transformed(
-    weights: Mapping[str, Tensor], mapper: Mapper, transform: Transform | None
-) -> Iterator[tuple[str, Tensor]]:
-    def make(name: str) -> Tensor:
-        if (tensor := transform(name, weights) if transform else weights[name]) is None:
-            raise _LeftOut
-        return tensor
-
-    mapped = mapper(LazyTensors(list(weights), make))
-    for name in mapped:
-        with suppress(_LeftOut):
-            yield name, mapped[name]
-
-
-def _write_shards(folder: Path, stem: str, tensors: Iterator[tuple[str, Tensor]], shard_bytes: int) -> None:
-    shard: dict[str, Tensor] = {}
-    contents: list[list[str]] = []
-    held = total = 0
-
-    def flush() -> None:
-        path = folder / str(len(contents))
-        save_file(shard, path, _MARK)
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask and makes its files private.
-        contents.append(list(shard))
-        shard.clear()
-
-    for name, tensor in tensors:
-        if shard and held + tensor.nbytes > shard_bytes:
-            flush()
-            held = 0
-        # A copy, because safetensors refuses tensors that share memory.
-        shard[name] = tensor.clone(memory_format=torch.contiguous_format)
-        held, total = held + tensor.nbytes, total + tensor.nbytes
-    flush()
-
-    weight_map: dict[str, str] = {}
-    for index, names in enumerate(contents):
-        number = f"-{index + 1:05}-of-{len(contents):05}" if len(contents) > 1 else ""
-        path = (folder / str(index)).rename(folder / f"{stem}{number}.safetensors")
-        weight_map |= dict.fromkeys(names, path.name)
-    if len(contents) > 1:
-        write_json(folder / f"{stem}.safetensors{INDEX}", {"metadata": {"total_size": total}, "weight_map": weight_map})
-
-
-@contextmanager
-def _replacing(out: Path) -> Iterator[Path]:
-    """A new folder that becomes `out`. Only an earlier export is replaced, and files added to that one are kept."""
-    draft, previous = draft_of(out), out.with_name(f".{out.name}.previous")
-    if previous.exists() and not out.exists():  # A kill fell between the two renames below.
-        previous.rename(out)
-    if out.exists() and not _is_replaceable(out):
-        raise UserError(f"{out} already holds files that are not an earlier export. Choose another folder, or move it.")
-    discard(draft)
-    discard(previous)
-    try:
-        draft.mkdir(parents=True)
-        if out.exists():
-            ours = shutil.ignore_patterns(*SETTINGS_FILES, "*.safetensors", f"*.safetensors{INDEX}", "*_chat_templates")
-            shutil.copytree(
-                out, draft, True, lambda at, names: ours(at, names) if Path(at) == out else (), dirs_exist_ok=True
-            )
-        yield draft
-        if out.exists():
-            out.rename(previous)
-        publish(draft, out)
-    finally:
-        if previous.exists() and not out.exists():
-            previous.rename(out)
-        discard(draft)
-        discard(previous)
-
-
-def _is_replaceable(folder: Path) -> bool:
-    def is_ours(path: Path) -> bool:
-        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
-            return file.metadata() == _MARK
-        return False
-
-    shards = list(folder.glob("*.safetensors"))
-    return all(map(is_ours, shards)) if shards else folder.is_dir() and not any(folder.iterdir())
+    write_folder(out, state, mapper, transform=transform, group=group, finish=add_settings)
 
 
 def _main_dtype(folder: Path) -> str:
@@ -238,9 +83,38 @@ def _generation_config(source: Path, config: dict[str, Any], tokenizer: Any) -> 
         settings = read_json(source / "generation_config.json")
     else:
         settings = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in config}
-    # The model has learned to end with the tokenizer's token, so generation must stop there.
     stops = settings.get("eos_token_id")
     stops = [stops] if isinstance(stops, int) else stops or []
-    if tokenizer is not None and tokenizer.eos_token_id not in (None, *stops):
-        settings["eos_token_id"] = [*stops, tokenizer.eos_token_id]
+    if missing := _missing_stops(stops, _load_tokenizer(source) if tokenizer is None else tokenizer):
+        settings["eos_token_id"] = [*stops, *missing]
+        settings.pop("_from_model_config", None)  # It would let transformers prefer the token in config.json.
     return settings
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    if not (folder / "tokenizer_config.json").is_file():
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception:  # Then no text was read with it, and the model has learned no end token from it.
+        return None
+
+
+def _missing_stops(stops: list[int], tokenizer: Any) -> list[int]:
+    """The model has learned to end a text with EOS, and a reply as its chat template does. Generation must stop there.
+
+    A base model's settings often know neither.
+    """
+    if tokenizer is None:
+        return []
+    missing = [] if tokenizer.eos_token_id in (None, *stops) else [tokenizer.eos_token_id]
+    try:
+        after_reply = tokenizer.apply_chat_template(_SAMPLE_CHAT, tokenize=False).partition("Ax1")[2]
+    except Exception:  # It has no template, or one that no conversation could be trained with.
+        return missing
+    ids, added = tokenizer.encode(after_reply, add_special_tokens=False), tokenizer.added_tokens_decoder
+    if set(ids).isdisjoint(stops + missing):
+        missing += [token for token in ids if token in added and added[token].content.strip()][:1]
+    return missing

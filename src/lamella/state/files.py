@@ -33,6 +33,23 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """A file that we may not read is neither missing nor damaged, and must not be treated as either."""
+    try:
+        yield
+    except PermissionError as error:
+        raise UserError(f"Cannot read {error.filename or path}: {error.strerror}. Mend its permissions.") from error
+
+
+def check_format(path: Path, version: Any, known: int) -> None:
+    if isinstance(version, int) and version > known:
+        raise UserError(
+            f"{path} was written by a later release of Lamella, in format {version}, and this one reads up to format "
+            f"{known}. Upgrade lamella."
+        )
+
+
 def sync(path: Path) -> None:
     """Force a file's bytes, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -60,6 +77,8 @@ def publish(draft: Path, path: Path) -> None:
 
 
 def discard(folder: Path) -> None:
+    if folder.is_symlink():
+        folder.unlink()
     shutil.rmtree(folder, ignore_errors=True)
 
 

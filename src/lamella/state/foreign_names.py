@@ -17,7 +17,8 @@ from transformers.core_model_loading import (
 )
 
 from lamella.state.mappers import Mapper, Rule, drop, rename
-from lamella.state.weights import model_state
+from lamella.state.weights import model_state, ties
+from lamella.state.weights import tied_names as tied_names
 
 # What old releases of transformers stored, though it follows from the config.
 _DERIVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")
@@ -50,20 +51,12 @@ def reading_mapper(model: Any, stored: Mapping[str, Tensor]) -> Mapper:
         else:
             parts.append(_conversion(model, by_pattern[pattern], target, patterns, stored))
     parts += [drop(name) for name, target in unmatched.items() if _is_spare(model, target, stored)]
-    ties = (rename(first, first, also=others) for first, *others in tied_names(model))
-    return Mapper(*parts).then(Mapper(*ties))
+    return Mapper(*parts).then(ties(model))
 
 
 def writing_mapper(model: Any) -> Mapper:
     """For the names that `save_pretrained` writes."""
     return reading_mapper(model, revert_weight_conversion(model, dict(model_state(model))))
-
-
-def tied_names(model: Any) -> list[list[str]]:
-    names = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names[parameter].append(name)
-    return [aliases for aliases in names.values() if len(aliases) > 1]
 
 
 def _conversion(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lamella.errors import UserError
-from lamella.state.files import read_json, writing
+from lamella.state.files import read_json, reading, writing
 
 SAFE_WEIGHTS = "model.safetensors"
 PICKLED_WEIGHTS = "pytorch_model.bin"
@@ -27,21 +27,34 @@ TOKENIZER_FILES = (
     "additional_chat_templates/*.jinja",
 )
 SETTINGS_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+# What people give in place of a model, by an entry that such a folder has.
+_NOT_A_MODEL = {
+    "model": "For a run's result, give its model/ folder.",
+    "adapter_config.json": "It is an adapter: give it with --adapter, and the model that it adapts with --model.",
+    "checkpoints": "It is a run without a result so far: make one with `lamella export`.",
+    "SHA256SUMS": "If it is a checkpoint, make a model from its run with `lamella export`.",
+}
 
 
 def resolve_model(model: str | os.PathLike[str], *, weights: bool = True, allow_pickle: bool = False) -> Path:
-    """The folder of a local model, or of a Hub model in the cache. Code that comes with a model is never fetched."""
+    """The folder of a local model, or of a Hub model in the cache. Code that comes with a model is never fetched.
+
+    With `weights=False`, only the config and the tokenizer are fetched.
+    """
     name = os.fspath(model)
     folder = Path(name).expanduser()
-    if folder.is_file():
-        raise UserError(f"The model {name} is a file. Give the folder that holds config.json and the weights.")
-    if not (name and folder.is_dir()):
-        if isinstance(model, os.PathLike) or not _is_hub_id(name):
+    with reading(folder):
+        if folder.is_file():
+            raise UserError(f"The model {name} is a file. Give the folder that holds config.json and the weights.")
+        is_local = bool(name) and folder.is_dir()
+    if not is_local:
+        if isinstance(model, os.PathLike) or not is_hub_id(name):
             raise UserError(f"The model folder {name!r} does not exist. Give a folder, or a Hub id such as owner/name.")
         folder = _fetch_model(name, weights, allow_pickle)
-    _check_config(folder, name)
-    if weights:
-        weight_files(folder, allow_pickle)
+    with reading(folder):
+        _check_config(folder, name)
+        if weights:
+            weight_files(folder, allow_pickle)
     return folder
 
 
@@ -53,12 +66,12 @@ def weight_files(folder: Path, allow_pickle: bool = False) -> list[Path]:
         if name == PICKLED_WEIGHTS and not allow_pickle:
             raise UserError(
                 f"{folder} has only pickled weights ({name}), which are not safe to read from a stranger. "
-                "Convert them to safetensors or, if you trust them, opt in with allow_pickle."
+                "Convert them to safetensors or, if you trust them, opt in with --allow-pickle (allow_pickle=True)."
             )
         return [single] if single.is_file() else [_locate(index, shard) for shard in _shard_names(index)]
     raise UserError(
         f"{folder} has no {SAFE_WEIGHTS} and no index of shards. Give a model with weights in safetensors "
-        "(pickled ones need allow_pickle), or train with --from-scratch."
+        "(pickled ones need --allow-pickle), or train with --from-scratch."
     )
 
 
@@ -88,8 +101,8 @@ def _locate(index: Path, name: str) -> Path:
 
 def _check_config(folder: Path, name: str) -> None:
     if not (folder / "config.json").is_file():
-        hint = " For a run's result, give its model/ folder." if (folder / "model").is_dir() else ""
-        raise UserError(f"{name} has no config.json, so it is not a model in the Hugging Face format.{hint}")
+        hint = next((hint for entry, hint in _NOT_A_MODEL.items() if (folder / entry).exists()), "")
+        raise UserError(f"{name} has no config.json, so it is not a model in the Hugging Face format. {hint}".strip())
     config = read_json(folder / "config.json")
     if "auto_map" in config:
         from transformers import CONFIG_MAPPING
@@ -101,7 +114,7 @@ def _check_config(folder: Path, name: str) -> None:
             )
 
 
-def _is_hub_id(name: str) -> bool:
+def is_hub_id(name: str) -> bool:
     from huggingface_hub.utils import validate_repo_id
 
     try:
@@ -113,18 +126,18 @@ def _is_hub_id(name: str) -> bool:
 
 def _fetch_model(name: str, weights: bool, allow_pickle: bool) -> Path:
     # Naming the files leaves out the copies in other formats that many repositories hold.
-    folder = _fetch(name, [*SETTINGS_FILES, SAFE_WEIGHTS + INDEX])
+    folder = fetch(name, [*SETTINGS_FILES, SAFE_WEIGHTS + INDEX])
     _check_config(folder, name)
     for single in [SAFE_WEIGHTS, PICKLED_WEIGHTS][: 1 + allow_pickle] if weights else []:
-        folder = _fetch(name, [single, single + INDEX])
+        folder = fetch(name, [single, single + INDEX])
         if (folder / single).is_file():
             break
         if (index := folder / (single + INDEX)).is_file():
-            return _fetch(name, [glob.escape(shard) for shard in _shard_names(index)])
+            return fetch(name, [glob.escape(shard) for shard in _shard_names(index)])
     return folder
 
 
-def _fetch(name: str, patterns: list[str]) -> Path:
+def fetch(name: str, patterns: list[str]) -> Path:
     import httpx
     from huggingface_hub import constants, errors, snapshot_download
     from huggingface_hub.utils import tqdm

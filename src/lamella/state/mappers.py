@@ -1,7 +1,7 @@
 """Invertible mappings between two ways of naming and laying out the same weights."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 
 import torch
@@ -22,15 +22,15 @@ class Rule:
     targets: tuple[str, ...]
     forward: Conversion
     backward: Conversion
-    synonyms: bool = False
+    synonyms: bool = field(default=False, kw_only=True)
     """The sources are names for one tensor: any of them will do, and the way back writes the first."""
 
     @property
-    def needs(self) -> tuple[str, ...]:
+    def _needs(self) -> tuple[str, ...]:
         return self.sources[:1] if self.synonyms else self.sources
 
-    def inverse(self) -> "Rule":
-        return Rule(self.targets, self.needs, self.backward, self.forward)
+    def _inverse(self) -> "Rule":
+        return Rule(self.targets, self._needs, self.backward, self.forward)
 
 
 class Mapper:
@@ -45,7 +45,8 @@ class Mapper:
         return self._of(self._passes + other._passes)
 
     def inverse(self) -> "Mapper":
-        return self._of([[rule.inverse() for rule in rules] for rules in reversed(self._passes)])
+        """The way back. What was dropped does not return."""
+        return self._of([[rule._inverse() for rule in rules] for rules in reversed(self._passes)])
 
     def __call__(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """A lazy view: looking a name up reads only the tensors that it is made from."""
@@ -56,7 +57,7 @@ class Mapper:
     def sources(self, names: Sequence[str]) -> list[str]:
         """The names that these results are made from."""
         for rules in reversed(self._passes):
-            needs = {target: rule.needs for rule in rules for target in rule.targets}
+            needs = {target: rule._needs for rule in rules for target in rule.targets}
             names = [source for name in names for source in needs.get(name, (name,))]
         return list(dict.fromkeys(names))
 
@@ -189,10 +190,13 @@ def split(
 
 
 def stack(sources: Sequence[str], target: str, *, dim: int = 0) -> Mapper:
+    """Stack tensors of one shape along a new dimension."""
     return Mapper(Rule(tuple(sources), (target,), lambda *parts: [torch.stack(parts, dim)], lambda t: t.unbind(dim)))
 
 
-def transpose(name: str, dim0: int = -2, dim1: int = -1) -> Mapper:
+def transpose(name: str, *, dim0: int = -2, dim1: int = -1) -> Mapper:
+    """Swap two dimensions of a tensor, which keeps its name."""
+
     def swap(tensor: Tensor) -> list[Tensor]:
         return [tensor.transpose(dim0, dim1)]
 

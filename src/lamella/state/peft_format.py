@@ -15,15 +15,16 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from lamella.errors import UserError
-from lamella.state.export import save_weights
-from lamella.state.files import read_json, write_json
-from lamella.state.hub import _fetch, _is_hub_id
+from lamella.state.files import check_format, read_json, write_json
+from lamella.state.hub import fetch, is_hub_id
 from lamella.state.mappers import Mapper, Rule, concatenate
+from lamella.state.saving import write_folder
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 # PEFT has no place for the names of a classifier's classes.
 CLASSES = "classes.json"
+_CLASSES_FORMAT = 1
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
 _PREFIX = "base_model.model."
@@ -77,15 +78,23 @@ class StoredAdapter:
         if self.task_type != "SEQ_CLS":
             return None
         if (self.folder / CLASSES).is_file():
-            return read_json(self.folder / CLASSES)["classes"]
+            return _read_classes(self.folder / CLASSES)
         return [str(index) for index in range(len(self.weights.get(f"{_PREFIX}score.weight", ())))]
+
+
+def _read_classes(path: Path) -> list[str]:
+    content = read_json(path)
+    check_format(path, content.get("format"), _CLASSES_FORMAT)
+    if not isinstance(content.get("classes"), list):
+        raise UserError(f"{path} has no list of classes. Fetch the adapter again, or remove that file.")
+    return content["classes"]
 
 
 def read_adapter(name: str) -> StoredAdapter:
     """From a folder or the Hub."""
     folder = Path(name).expanduser()
-    if not folder.is_dir() and _is_hub_id(name):
-        folder = _fetch(name, [CONFIG, WEIGHTS, CLASSES])
+    if not folder.is_dir() and is_hub_id(name):
+        folder = fetch(name, [CONFIG, WEIGHTS, CLASSES])
     if absent := [file for file in (CONFIG, WEIGHTS) if not (folder / file).is_file()]:
         hint = "a run's adapter/ folder" if (folder / "adapter").is_dir() else "a LoRA adapter in PEFT's format"
         raise UserError(f"The adapter {name} has no {absent[0]}. Give {hint}.")
@@ -119,10 +128,10 @@ def write_adapter(
     def add_settings(folder: Path) -> None:
         write_json(folder / CONFIG, {"peft_type": "LORA", "bias": "none", "inference_mode": True, **config})
         if classes:
-            write_json(folder / CLASSES, {"classes": classes})
+            write_json(folder / CLASSES, {"format": _CLASSES_FORMAT, "classes": classes})
 
     # PEFT reads one file, however large.
-    save_weights(out, state, mapper, group=group, stem=Path(WEIGHTS).stem, shard_bytes=1 << 62, finish=add_settings)
+    write_folder(out, state, mapper, group=group, stem=Path(WEIGHTS).stem, shard_bytes=1 << 62, finish=add_settings)
 
 
 def linear_keys(modules: Sequence[str], layer: str, rows: Sequence[int], turns: int) -> Mapper:

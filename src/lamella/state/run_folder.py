@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from io import FileIO
 from pathlib import Path
@@ -13,11 +14,14 @@ import yaml
 from filelock import FileLock, Timeout
 
 from lamella.errors import UserError
-from lamella.state.files import draft_of, publish, writing
+from lamella.state.files import check_format, draft_of, publish, reading, writing
 from lamella.state.storage import RECORD
 from lamella.state.team import Team
 
-_CONFIG_HEADER = "# The resolved settings of this Lamella run.\n"
+# The version of the folder's layout. It stands in a comment, so that config.yaml remains a file of options.
+FORMAT = 1
+_CONFIG_HEADER = f"# The resolved settings of a Lamella run, format {FORMAT}.\n"
+_STATED_FORMAT = re.compile(rb"# The resolved settings of a Lamella run, format ([0-9]{1,9})\.")
 # A job that was just killed holds the lock until the system has cleared it away.
 _LOCK_PATIENCE_S = 2.0
 
@@ -32,6 +36,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
+        check_format(self.path, _stated_format(self.path), FORMAT)
         self._team = Team(group)
         self._lock = FileLock(self.path / ".lock", thread_local=False)
         self._file: FileIO | None = None
@@ -82,27 +87,25 @@ class RunFolder:
     def _claim(self) -> None:
         with writing(self.path):
             entries = (self.model, self.adapter, self.checkpoints, self.config, self.metrics)
-            if (present := [entry.name for entry in entries if entry.exists()]) and not self._is_a_run():
+            if (present := [entry.name for entry in entries if entry.exists()]) and not is_run(self.path):
                 raise UserError(
                     f"{self.path} is not a Lamella run, and its {', '.join(present)} would be overwritten. "
                     "Choose another --out."
                 )
             self.path.mkdir(parents=True, exist_ok=True)
+            for folder in (self.path, self.checkpoints):
+                if folder.exists() and not os.access(folder, os.W_OK):
+                    raise UserError(f"{folder} is read-only. Make it writable, or copy the run and use that as --out.")
             try:
                 self._lock.acquire(timeout=_LOCK_PATIENCE_S)
             except Timeout:
                 raise UserError(f"Another job is running in {self.path}. Stop it, or choose another --out.") from None
 
-    def _is_a_run(self) -> bool:
-        if any(self.checkpoints.glob(f"step-*/{RECORD}")):
-            return True
-        return self.config.is_file() and self.config.read_bytes().startswith(_CONFIG_HEADER.encode())
-
     def _begin(self, step: int, config: Mapping[str, Any]) -> None:
-        if step == 0 and self.model.exists():
+        if step == 0 and (trained := [str(path) for path in (self.model, self.adapter) if path.exists()]):
             raise UserError(
                 f"{self.path} holds a trained model but no checkpoint to resume from. "
-                f"Choose another --out, or remove {self.model} to train it again."
+                f"Choose another --out, or remove {' and '.join(trained)} to train it again."
             )
         with writing(self.path):
             draft = draft_of(self.config)
@@ -121,6 +124,21 @@ class RunFolder:
             draft.write_bytes(b"".join(kept))
             publish(draft, self.metrics)
             self._file = FileIO(self.metrics, "r+")
+
+
+def is_run(folder: Path) -> bool:
+    """Either sign will do, since people delete parts of a run."""
+    return _stated_format(folder) is not None or any(folder.glob(f"checkpoints/step-*/{RECORD}"))
+
+
+def _stated_format(folder: Path) -> int | None:
+    config = folder / "config.yaml"
+    try:
+        with reading(config):
+            stated = _STATED_FORMAT.match(config.read_bytes())
+    except OSError:
+        return None
+    return int(stated[1]) if stated else None
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

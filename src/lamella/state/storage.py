@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from lamella.errors import UserError
-from lamella.state.files import discard, draft_of, publish, read_json, writing
+from lamella.state.files import check_format, discard, draft_of, publish, read_json, reading, writing
 from lamella.state.pieces import Box, Piece, piece_of
 from lamella.state.team import Team
 
@@ -96,9 +96,9 @@ def write_checkpoint(folder: Path, pieces: Mapping[str, Piece], record: dict[str
     ]
 
     def clear() -> None:
-        for leftover in folder.parent.glob(draft_of(Path("*")).name):
-            discard(leftover)
         with writing(folder):
+            for leftover in folder.parent.glob(draft_of(Path("step-*")).name):
+                discard(leftover)
             draft.mkdir(parents=True)
 
     def write_own() -> tuple[dcp.SavePlan, list[Any], dict[str, str]]:
@@ -131,22 +131,44 @@ def write_checkpoint(folder: Path, pieces: Mapping[str, Piece], record: dict[str
             discard(draft)
 
 
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """A checkpoint's record, unchecked; None if it has none that can be parsed. A later format is refused."""
+    try:
+        with reading(folder):
+            content = (folder / RECORD).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        record = json.loads(content)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(record, dict):
+        return None
+    check_format(folder, record.get("format"), FORMAT)
+    return record
+
+
 def find_damage(folder: Path, team: Team) -> str | None:
     """What is wrong with a checkpoint's files, if anything. The ranks share the reading."""
 
+    def compare_checksums() -> str | None:
+        lines = (folder / _CHECKSUMS).read_text(encoding="utf-8", errors="replace").splitlines()
+        entries = [re.fullmatch(r"([0-9a-f]{64})  ([\w.]+)", line) for line in lines]
+        checksums = {entry[2]: entry[1] for entry in entries if entry}
+        if not all(entries) or {RECORD, _METADATA, *(p.name for p in folder.glob("__*.distcp"))} - checksums.keys():
+            return f"{_CHECKSUMS} is incomplete"
+        for name in list(checksums)[team.rank :: team.size]:
+            if _checksum(folder / name) != checksums[name]:
+                return f"{name} is truncated or altered"
+        return None
+
     def check_share() -> str | None:
         try:
-            lines = (folder / _CHECKSUMS).read_text(encoding="utf-8", errors="replace").splitlines()
-            entries = [re.fullmatch(r"([0-9a-f]{64})  ([\w.]+)", line) for line in lines]
-            checksums = {entry[2]: entry[1] for entry in entries if entry}
-            if not all(entries) or {RECORD, _METADATA, *(p.name for p in folder.glob("__*.distcp"))} - checksums.keys():
-                return f"{_CHECKSUMS} is incomplete"
-            for name in list(checksums)[team.rank :: team.size]:
-                if _checksum(folder / name) != checksums[name]:
-                    return f"{name} is truncated or altered"
+            read_record(folder)  # First, since a later format may have other files, and would look damaged.
+            with reading(folder):
+                return compare_checksums()
         except OSError as error:
             return f"{Path(error.filename or folder).name}: {error.strerror}"
-        return None
 
     return next(filter(None, team.each(check_share)), None)
 
@@ -157,10 +179,8 @@ class StoredCheckpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.record = read_json(folder / RECORD)
-        if (version := self.record.get("format")) != FORMAT:
-            raise UserError(
-                f"{folder} has checkpoint format {version!r}; this release reads {FORMAT}. Upgrade lamella."
-            )
+        if self.record.get("format") != FORMAT:
+            raise UserError(f"{folder / RECORD} was not written by Lamella: it has no known format. Do not use it.")
         try:
             with (folder / _METADATA).open("rb") as file:
                 metadata = _MetadataUnpickler(file).load()

@@ -39,7 +39,7 @@ def read_weights(
     """A folder's weights under the mapper's names. A tensor is read when it is looked up, and is not kept."""
     files: dict[str, Path] = {}
     pickled: dict[str, Tensor] = {}
-    for path in weight_files(Path(folder), allow_pickle):
+    for path in weight_files(Path(folder).expanduser(), allow_pickle):
         try:
             if allow_pickle and path.suffix == ".bin":
                 content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -91,7 +91,7 @@ def load_weights(
     """
     mapper = mapper or Mapper()
     if isinstance(state, nn.Module):
-        mapper, state = mapper.then(_ties(state)), model_state(state)
+        mapper, state = mapper.then(ties(state)), model_state(state)
     stored = read_weights(folder, mapper, allow_pickle=allow_pickle)
     absent = [name for name in state if name not in stored]
     missing = [name for name in absent if not any(fnmatchcase(name, pattern) for pattern in optional)]
@@ -116,9 +116,14 @@ def load_weights(
     return absent
 
 
-def _ties(model: nn.Module) -> Mapper:
-    """A file may hold a tied weight under any of its names."""
+def tied_names(model: nn.Module) -> list[list[str]]:
+    """The names of each parameter that has several."""
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
-    return Mapper(*(rename(first, first, also=others) for first, *others in names.values() if others))
+    return [aliases for aliases in names.values() if len(aliases) > 1]
+
+
+def ties(model: nn.Module) -> Mapper:
+    """A file may hold a tied weight under any of its names."""
+    return Mapper(*(rename(first, first, also=others) for first, *others in tied_names(model)))
