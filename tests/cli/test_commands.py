@@ -58,7 +58,9 @@ def test_a_flag_wins_over_the_file_and_the_resolved_config_resumes(lamella, tmp_
     assert lamella("train run.yaml --lr 1e-5 --schedule constant", "--passes", "[{name: decay, rate: 0.5}]")[0] == 0
     resolved = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
     assert (resolved["lr"], resolved["batch_size"], resolved["passes"][0]["name"]) == (1e-5, 2, "decay")
-    assert "Resuming after step 2" in lamella("train run/config.yaml --steps 3")[2]
+    assert "Resuming after step 2. Changed: --steps 2 -> 3." in lamella("train run/config.yaml --steps 3")[2]
+    assert "nothing is trained" in lamella("train run/config.yaml --lr 0.1")[2]
+    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["lr"] == 1e-5
     assert [record["lr"] for record in read_jsonl("run/metrics.jsonl")] == [1e-5] * 3
     assert lamella("train run.yaml --epochs 1 --out other")[0] == 0
 
@@ -91,7 +93,11 @@ def test_plan_needs_only_a_config(lamella, tmp_path):
 def test_the_questions_about_a_run_take_its_command_line(lamella, tmp_path):
     (tmp_path / "run.yaml").write_text("out: run\nlr: 1e-3\nepochs: 2\neval-data: chats.jsonl\n")
     rest = "run.yaml --model model --data chats.jsonl --seq-len 128 --keep 3 --micro-batch-size 1 --policy recompute"
-    for command, answer in {"data": "Held-out data", "plan": "2 blocks recompute", "check": "gradients  ok"}.items():
+    for command, answer in {
+        "data": "Held-out data",
+        "plan": "policy recompute in 2 blocks",
+        "check": "gradients  ok",
+    }.items():
         code, out, err = lamella(f"{command} {rest}")
         assert code == 0 and answer in out, err
         assert "--seq-len" in (flags := lamella(f"{command} --help")[1]) and "--keep" not in flags
@@ -104,7 +110,7 @@ MISTAKES = {
     "train --model ./absent --data chats.jsonl --out run": ["./absent", "does not exist"],
     "train --model model --data broken.jsonl --out run": ["broken.jsonl", "line 2", "--skip-bad-rows"],
     "train --data chats.jsonl": ["--model is required", "--out is required"],
-    f"{TRAIN} --learning-rate 1": ["--learning-rate"],
+    f"{TRAIN} --learning-rate 1": ["--learning-rate", "mean --lr"],
     f"{TRAIN} --batchsize 1": ["--batch-size"],
     f"{TRAIN} --steps none": ["--steps", "'none'"],
     f"{TRAIN} --steps 1 --epochs 1": ["--steps or --epochs"],

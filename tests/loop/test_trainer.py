@@ -342,6 +342,8 @@ def test_a_hugging_face_model_takes_a_loss_function(model, tmp_path):
         ({"data": iter(points())}, "__len__"),
         ({"dtype": "bfloat16", "optimizer": lambda model, _: torch.optim.SGD(model.stages[0].parameters())}, "float32"),
         ({"balancing_loss": 0.1}, "--balancing-loss works on a Hugging Face model"),
+        ({"optimizer": torch.optim.SGD(Net().parameters())}, "as a function"),
+        ({"learning_rate": 0.1}, "Did you mean 'lr'"),
         ({"data": ["chats.jsonl"]}, "ModelProvider with a `tokenizer`"),
     ],
 )
@@ -354,13 +356,34 @@ def test_options_without_an_effect_are_named(tmp_path, recwarn):
     def optimizer(model, total_steps):
         return torch.optim.SGD(model.stages[0].parameters(), lr=0.5)
 
-    fit(tmp_path / "a", lr=0.1, weight_decay=0.1, betas=(0.5, 0.5), warmup=1, temperature=0.05)
+    fit(tmp_path / "a", lr=0.1, weight_decay=0.1, betas=(0.5, 0.5), warmup=1, temperature=0.05, epochs=1)
     assert not recwarn.list
-    fit(tmp_path / "b", optimizer=optimizer, lr=0.1, momentum=0.5, seq_len=8, dpo_beta=1, pipeline_schedule="gpipe")
+    idle = {"lr": 0.1, "momentum": 0.5, "seq_len": 8, "dpo_beta": 1, "pipeline_schedule": "gpipe"}
+    fit(tmp_path / "b", optimizer=optimizer, steps=1, **idle)
     named = {str(warning.message).split()[0] for warning in recwarn}
     assert named == {"--lr", "--momentum", "--seq-len", "--dpo-beta", "--pipeline-schedule"}
 
 
+def mean_error(outputs, batch):
+    return lamella.Loss(F.mse_loss(outputs, batch["y"]), 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({}, "only 2 step"),
+        ({"steps": 1, "task": mean_error}, "is a mean"),
+        ({"steps": 1, "task": lambda outputs, batch: lamella.Loss(outputs.mean(), len(outputs))}, "is a mean"),
+        ({"steps": 1, "passes": [Clip(1.0)], "data": points(512), "batch_size": 512, "memory": "20KB"}, "clip acts on"),
+    ],
+)
+def test_a_likely_mistake_gets_a_warning(tmp_path, options, advice):
+    with pytest.warns(UserWarning, match=advice) as caught:
+        fit(tmp_path, **options)
+    assert len({str(warning.message) for warning in caught}) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*is a mean")
 def test_check_follows_the_policy_and_the_microbatches():
     class Drifting(nn.Linear):
         """Its second forward pass differs from the first, which recomputation cannot repeat."""
@@ -373,9 +396,6 @@ def test_check_follows_the_policy_and_the_microbatches():
         for block in model:
             block.calls = itertools.count(1)
         return model
-
-    def mean_error(outputs, batch):
-        return lamella.Loss(F.mse_loss(outputs, batch["y"]), 1)
 
     assert lamella.check(Net, points(), squared_error, policy="recompute", micro_batch_size=1).ok
     assert lamella.check(drifting, points(), squared_error).ok

@@ -31,6 +31,29 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 _BYTES = {f"{prefix}b": 1000**power for power, prefix in enumerate(("", *"kmgt"))}
 _BYTES |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
 
+# The names that transformers and TRL give to our options. They are suggested, not accepted: the meanings differ.
+KNOWN_ELSEWHERE_AS = {
+    "learning_rate": "lr",
+    "output_dir": "out",
+    "model_name_or_path": "model",
+    "dataset": "data",
+    "dataset_name": "data",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "max_length": "seq_len",
+    "max_seq_length": "seq_len",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_accumulation_steps": "micro_batch_size",
+    "gradient_checkpointing": "policy",
+    "lr_scheduler_type": "schedule",
+    "warmup_steps": "warmup",
+    "max_grad_norm": "clip",
+    "save_steps": "save_every",
+    "report_to": "trackers",
+    "bf16": "dtype",
+    "lora_r": "lora_rank",
+}
+
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
@@ -56,7 +79,7 @@ class Options(BaseModel):
         if problem["type"] == "missing" and len(problem["loc"]) == 1:
             return f"{flag(name)} is required."
         if name not in cls.model_fields:
-            similar = difflib.get_close_matches(name, cls.model_fields, n=1)
+            similar = difflib.get_close_matches(KNOWN_ELSEWHERE_AS.get(name, name), cls.model_fields, n=1)
             return f"There is no option {name!r}." + (f" Did you mean {similar[0]!r}?" if similar else "")
         place = "".join(f"[{part!r}]" for part in problem["loc"][1:])
         return f"{flag(name)}{place} cannot be {problem['input']!r}: {message[0].lower()}{message[1:]}"
@@ -131,7 +154,7 @@ class ComputeOptions(Options):
     """Rows per forward pass on a rank. By default chosen to fit."""
     memory: str | None = None
     """The memory to fit in on each device, such as 40GiB. By default what the device has free."""
-    parallel: str = ""
+    parallel: str = Field(default="", validate_default=True)
     """The layout, such as fsdp=2,tp=2. The axes are dp, fsdp, tp, cp, pp and ep."""
     pipeline_schedule: str = "1f1b"
     """gpipe, 1f1b, interleaved-1f1b, looped-bfs, zero-bubble, zbv or dualpipev."""

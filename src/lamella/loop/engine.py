@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from lamella.data import Order
-from lamella.errors import UserError
 from lamella.loop.adjoints import BlockRuntime
 from lamella.loop.balancing import Balancing
 from lamella.loop.batches import Feed, Share, longest_row
@@ -18,7 +17,7 @@ from lamella.loop.config import JobConfig
 from lamella.loop.job import Job
 from lamella.loop.memory.hardware import avoid_fragmentation, describe_hardware
 from lamella.loop.memory.planning import describe_work, require_fit
-from lamella.loop.tasks.base import Loss
+from lamella.loop.tasks.base import checked_loss
 from lamella.parallel import Mesh, Microbatch, ParallelModel
 from lamella.seeds import derive_seed
 
@@ -114,9 +113,7 @@ class Engine:
         sums = torch.zeros(3, dtype=torch.float64, device=self.mesh.device)
 
         def finish(outputs: Any, share: Share, state: dict[str, Any]) -> Tensor:
-            loss = self.task.loss(outputs, share.batch, state)
-            if not isinstance(loss, Loss) or not isinstance(loss.total, Tensor) or loss.total.numel() != 1:
-                raise UserError("A task's loss must be lamella.Loss(total=a summed scalar tensor, weight=its count).")
+            loss = checked_loss(self.task.loss(outputs, share.batch, state))
             if not share.rows:
                 return loss.total * 0
             with torch.no_grad():

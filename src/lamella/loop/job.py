@@ -178,6 +178,11 @@ class Job(Generic[Config]):
 
 def _plain(name: str, value: Any) -> Any:
     """An option's value as the config keeps it."""
+    if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+        raise UserError(
+            f"Give {name} as a function, not as a built {type(value).__name__}: the parameters exist only once the "
+            "model is laid out. An optimizer's takes (model, total_steps), and a schedule's (optimizer, total_steps)."
+        )
     if name in _DATA_OBJECTS:
         return [describe(item) for item in (value if _are_paths(value) else [value])]
     if name in _LISTED_OBJECTS and isinstance(value, list | tuple):

@@ -1,11 +1,12 @@
 """When a run is saved, what is saved, and what a run must share with a checkpoint to resume from it."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from lamella.loop.config import RunConfig
+from lamella.loop.config import RunConfig, flag
 from lamella.loop.engine import Engine
 from lamella.loop.job import Job
 from lamella.state import Checkpoints, RunFolder, model_state
@@ -23,6 +24,18 @@ def identity(job: Job[RunConfig]) -> dict[str, Any]:
         "options": {name: getattr(job.config, name) for name in _FIXED_OPTIONS} | {"task": task},
         "classes": getattr(dataset, "label_names", None) or None,
     }
+
+
+def describe_resume(step: int, total_steps: int, recorded: Mapping[str, Any], options: Mapping[str, Any]) -> str:
+    """What it means to go on from `step` with `options`, in a run that has the `recorded` ones."""
+    if step == total_steps:
+        return f"The run has finished its {step} steps, so nothing is trained. Give more --steps, or another --out."
+    changes = [
+        f"{flag(name)} {recorded[name]} -> {value}"
+        for name, value in options.items()
+        if recorded.get(name, value) != value
+    ]
+    return f"Resuming after step {step}." + (f" Changed: {', '.join(changes)}." if changes else "")
 
 
 class Recovery:

@@ -13,17 +13,17 @@ from torch import Tensor
 
 from lamella.errors import UserError
 from lamella.loop import events
+from lamella.loop.advice import advise
 from lamella.loop.batches import Share, mean_context
-from lamella.loop.config import RunConfig
+from lamella.loop.config import RunConfig, read_yaml
 from lamella.loop.engine import Engine
 from lamella.loop.garbage import controlled_gc
-from lamella.loop.idle_options import warn_of_idle_options
 from lamella.loop.job import Job
 from lamella.loop.monitoring.journal import Journal, Record
 from lamella.loop.monitoring.profiling import scheduled_profiler
 from lamella.loop.monitoring.progress import Progress
 from lamella.loop.monitoring.trackers import Trackers
-from lamella.loop.recovery import Recovery, identity
+from lamella.loop.recovery import Recovery, describe_resume, identity
 from lamella.loop.release import parked_on_host
 from lamella.loop.signals import deferred_signals
 from lamella.loop.update import Update
@@ -140,8 +140,6 @@ class Trainer:
         """Set the run up, with the checks that can refuse it first. Returns the step that it has already reached."""
         config, job = self.config, self._job
         mesh = stack.enter_context(job.running())
-        if mesh.is_main:
-            warn_of_idle_options(job)
         self._trackers = Trackers(job.object("trackers") if mesh.is_main else [])
         self._folder = stack.enter_context(RunFolder(config.out, group=mesh.host_group))
         self._checkpoints = stack.enter_context(
@@ -158,12 +156,16 @@ class Trainer:
         resolved = config.portable() | {"lr": self._update.peak_lr}
         self._recovery = Recovery(config, self._folder, self._checkpoints, self.engine, self.optimizer)
         reached = self._recovery.restore()
-        self._folder.begin(reached, resolved)
+        # A run that has no step left keeps the record of the options that it was trained with.
+        recorded = read_yaml(self._folder.config) if reached and self._folder.config.exists() else resolved
+        self._folder.begin(reached, recorded if reached == self.total_steps else resolved)
 
         self._progress = stack.enter_context(Progress(self.total_steps, reached + 1, mesh.is_main and not config.quiet))
         self._progress.say(self.engine.memory.summary())
         if reached:
-            self._progress.say(f"Resuming after step {reached}.")
+            self._progress.say(describe_resume(reached, self.total_steps, recorded, resolved))
+        elif mesh.is_main:
+            advise(job, self.engine, self.total_steps)
         self._trackers.start(self._folder.path, resolved | job.hyperparameters)
         stack.callback(self._trackers.finish)
         flops = job.provider.flops_per_token(mean_context(job.datasets[0]))

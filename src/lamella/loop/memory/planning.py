@@ -59,8 +59,8 @@ class MemoryPlan:
                 module.chunk_tokens = self.loss_chunk_tokens
 
     def summary(self) -> str:
-        parts = [f"{self.microbatches} × {self.micro_batch_size} rows a step"]
-        parts += [f"{count} blocks {policy}" for policy, count in Counter(map(str, self.policies)).items()]
+        parts = [f"microbatches of {self.micro_batch_size} ({self.microbatches} a step)"]
+        parts += [f"policy {policy} in {count} blocks" for policy, count in Counter(map(str, self.policies)).items()]
         parts += [f"MLPs in tiles of {self.tile_tokens:,} tokens"] if self.tile_tokens else []
         parts += ["moments in host memory"] * self.offload_optimizer
         return f"Plan: {', '.join(parts)}; {gib(self.peak_bytes)} of {gib(self.budget_bytes)}."

@@ -1,6 +1,7 @@
 """What a model is asked to do with a batch."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,20 @@ class Loss:
 
     total: Tensor
     weight: Tensor | float
+
+
+def checked_loss(loss: Any) -> Loss:
+    if not isinstance(loss, Loss) or not isinstance(loss.total, Tensor) or loss.total.numel() != 1:
+        raise UserError("A task's loss must be lamella.Loss(total=a summed scalar tensor, weight=its count).")
+    last_operation = loss.total.grad_fn
+    # torch's loss functions record their reduction, as 1 for the default "mean".
+    if type(last_operation).__name__ == "MeanBackward0" or getattr(last_operation, "_saved_reduction", None) == 1:
+        warnings.warn(
+            "The total of the task's Loss is a mean, so the result depends on the size of the microbatches. "
+            'Give a sum, as with reduction="sum", and its count as the weight.',
+            stacklevel=1,
+        )
+    return loss
 
 
 @dataclass(frozen=True)
