@@ -102,6 +102,8 @@ def test_raw_collectives(checked):
         dist.all_gather_into_tensor(whole, piece(S(1)), checked)
     with pytest.raises(SpmdTypeError, match="already whole"):
         dist.all_reduce(piece(R))
+    with pytest.raises(SpmdTypeError, match="different parts"):
+        dist.all_reduce(piece(S(0)), dist.ReduceOp.AVG)
     with spmd.local():
         dist.all_reduce(largest := piece(V), dist.ReduceOp.MAX)
         dist.all_gather(pieces := [torch.empty(4, 4), torch.empty(4, 4)], piece(V))

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lamella import spmd
+from lamella import UserError, spmd
 from lamella.spmd import I, P, PartitionSpec, R, S, SpmdTypeError, V
 from tests.spmd.conftest import on, typed
 
@@ -20,6 +20,16 @@ def index():
 
 def dead(type_):
     return typed(type_, grad=False)
+
+
+def assign(x, index, value):
+    x[index] = value
+    return x
+
+
+def recurrent(x, dropout):
+    spmd.assert_parameter_types(layer := torch.nn.GRU(4, 4, 2, dropout=dropout), lambda name: R)
+    return layer(x)[0]
 
 
 # An operation, the types of its operands, and the type of its result or words from its error.
@@ -62,6 +72,15 @@ LOCAL = [
     (lambda a: torch.cat([a.new_tensor([]), a]), (P,), P),
     (lambda a: torch.swapaxes(a, axis0=0, axis1=1), (V,), V),
     (lambda a: F.rrelu(a, training=True), (R,), "shared_generator"),
+    (lambda a: recurrent(a, 0.5), (R,), "shared_generator"),
+    (lambda a: recurrent(a, 0.0), (R,), R),
+    (lambda a: torch.distributions.Gamma(a, 1.0).rsample(), (R,), "shared_generator"),
+    (lambda a, b: a > b, (V, I), V),
+    (lambda: torch.tensor([dead(R).sum(), dead(V).sum()]), (), V),
+    (lambda: torch.tensor(spmd.Scalar(3, {"tp": V})), (), V),
+    (lambda: spmd.all_reduce(torch.tensor(3), "tp", dst=R), (), "mutate_type"),
+    (lambda a: torch.zeros(()) + a, (P,), "not from torch.zeros"),
+    (lambda a: a.detach().cumsum(0, dtype=torch.int64), (P,), "not linear"),
     (lambda a: a.long(), (P,), "not linear"),
     (lambda a: a.to(torch.bool), (P,), "not linear"),
     (lambda a: a.to(torch.bfloat16), (P,), P),
@@ -121,6 +140,10 @@ GLOBAL = [
     (lambda a: a.flatten(), (S(1),), "needs all of it"),
     (lambda a: a[:2], (S(0),), "needs all of it"),
     (lambda a: torch.linalg.inv(a), (S(0),), "needs all of it"),
+    (lambda: dead(S(1)).unsqueeze_(0), (), S(2)),
+    (lambda: dead(S(1)).unsqueeze_(0).squeeze_(0).t_(), (), S(0)),
+    (lambda a: assign(a * 2, a > 0, 1.0), (S(1),), S(1)),
+    (lambda a: assign(a * 2, dead(R) > 0, 1.0), (S(1),), "not sharded alike"),
     (lambda a: a.exp(), (V,), "which dimension"),
     (lambda a: spmd.all_gather(a, "tp", src=S(0), dst=R), (S(1),), r"is S\(1\) on tp, not S\(0\)"),
     (lambda a: spmd.all_reduce(a, "tp", dst=R), (S(1),), "different parts"),
@@ -147,12 +170,27 @@ def test_operations(tp, subtests, cases, local):
                 check(*case)
 
 
-def test_writing_into_a_view_retypes_its_base(tp):
+def test_a_module_may_be_built_under_the_checker(tp):
     with spmd.typecheck():
-        sliced, assigned = torch.zeros(2, 4, 4), torch.zeros(2, 4, 4)
-        sliced[0].add_(typed(V))
-        assigned[1] = typed(V)
-        assert on(sliced) is on(assigned) is V
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
+        spmd.assert_parameter_types(model, lambda name: I)
+        assert on(model(typed(I))) is I
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda: spmd.assert_type(torch.nn.Identity(), R), "assert_parameter_types"),
+        (lambda: spmd.all_reduce(typed(P), 0, dst=R), "an axis is"),
+        (lambda: spmd.all_reduce(dead(P), "tp", dst=R, inplace=True, out_dtype=torch.float64), "stays"),
+        (lambda: spmd.all_to_all(typed(V).sum(), "tp"), "has none"),
+        (lambda: spmd.register_rule(dead, lambda *, type_: None), "with_rule"),
+        (lambda: spmd.fake_mesh(tp=2, rank=2).__enter__(), "a rank within"),
+    ],
+)
+def test_misuse_is_named(tp, mistake, words):
+    with spmd.typecheck(), pytest.raises(UserError, match=words):
+        mistake()
 
 
 def test_axes_are_independent_and_size_one_is_ignored():

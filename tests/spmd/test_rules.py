@@ -94,6 +94,8 @@ def test_a_rule_may_type_the_outputs_itself(tp):
         (lambda *, x, w: rules.ignore(x, w), "gives no type"),
         (lambda *, x, w: rules.einsum("mk,nk->m", x, w), "gives 1 dimensions"),
         (lambda *, x, w: rules.einsum("m,nk->mn", x, w), "does not fit"),
+        (lambda x, w: x, r"def rule\(\*, x, w\)"),
+        (lambda *, x, **others: x, "does not account for w"),
         (lambda *, x, weight: x, r"asks for \['weight'\]"),
     ],
 )

@@ -63,6 +63,12 @@ CASES = [
     (lambda x: x.reshape(-1, 6), (X,), 4),
     (lambda x: x.view(*x.shape[:2], -1, 3), (X,), 6),
     (lambda x: x[:, :, None].expand(-1, -1, 3, -1), (X,), 6),
+    (lambda x, y: x.expand_as(y), ((4, 1), X), 8),
+    (lambda x, y: torch.view_as_real(torch.view_as_complex(x) * torch.polar(y.exp(), y)), ((4, 6, 2), ROW), 5),
+    (lambda x: F.adaptive_avg_pool1d(F.max_pool1d(F.interpolate(F.group_norm(x, 2), 8), 2), 1), (X,), 3),
+    (lambda x, y: F.cosine_similarity(x, y, dim=-1), (X, (4, 6)), 4),
+    (lambda x: F.softmin(x, 0).logcumsumexp(0).nanmean(0), (X,), 4),
+    (lambda x: x.sqrt(), (X,), 5),  # NaN on every rank is agreement
     (lambda x: x.repeat(3, 1, 2, 1), (X,), 5),
     (lambda x: x.repeat_interleave(2, dim=1), (X,), 6),
     (lambda ids: F.one_hot(ids, 4), (IDS,), 4),
@@ -94,6 +100,8 @@ CASES = [
     (lambda x, ids: x.index_select(1, ids[0]), (X, IDS), 6),
     (lambda x, ids: x.gather(0, ids), ((4, 6), IDS), 5),
     (lambda x, ids, y: x.scatter_add(0, ids, y), ((4, 6), IDS, (2, 6)), 4),
+    (lambda x, ids, y: x.scatter_add(1, ids, y), ((4, 6), IDS, (2, 6)), 3),
+    (lambda ids, w: F.embedding(ids, w, scale_grad_by_freq=True), (IDS, (4, 8)), 4),
     (lambda x, ids, y: x.index_add(0, ids[:, 0], y), ((4, 6), IDS, (2, 6)), 4),
 ]
 

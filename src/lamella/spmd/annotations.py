@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lamella.spmd import mesh, state
+from lamella.errors import UserError
+from lamella.spmd import aliases, mesh, state
 from lamella.spmd.agreement import require_equal
 from lamella.spmd.mesh import Axis, MeshAxis, MeshLike
-from lamella.spmd.operations import write
 from lamella.spmd.regroup import regroup
 from lamella.spmd.report import located
 from lamella.spmd.tensor_type import TensorType, UntypedError, parse, resolve_dim, set_type, tensors_in, type_of
@@ -79,6 +79,8 @@ def _types_early(tensor: Any, types: tuple) -> bool:
 
 @located
 def _assert_type(tensor: Any, *types: Any) -> None:
+    if isinstance(tensor, nn.Module):
+        raise UserError("assert_type takes tensors; type a module with spmd.assert_parameter_types")
     for each in tensors_in(tensor):
         _assert(each, parse(types, each.ndim))
 
@@ -120,7 +122,7 @@ def assert_parameter_types(module: nn.Module, types: Mapping[str, Any] | Callabl
                 if not hasattr(tensor, "placements"):
                     _assert_type(tensor, declaration)
     if not callable(types) and (unknown := sorted(types.keys() - found)):
-        raise ValueError(f"{type(module).__name__} has no parameter or buffer named {', '.join(unknown)}")
+        raise UserError(f"{type(module).__name__} has no parameter or buffer named {', '.join(unknown)}")
 
 
 def mutate_type(tensor: T, axis: Axis = None, *, src: Any, dst: Any) -> T:
@@ -151,8 +153,7 @@ def _mutate_type(tensor: Any, axis: Axis, src: Any, dst: Any) -> None:
                     f"the tensor is {actual or 'untyped'} on {part}, not {before}", f"pass src={actual}"
                 )
             type_ = type_.changed(part, after)
-    with checker.pause():
-        write(tensor, type_)
+    set_type(tensor, type_)
     if checker.numeric and not checker.in_backward:
         require_equal(tensor, "the tensor")
 
@@ -160,6 +161,7 @@ def _mutate_type(tensor: Any, axis: Axis, src: Any, dst: Any) -> None:
 def _alias(tensor: Tensor, type_: TensorType) -> Tensor:
     with state.checker.pause():
         alias = tensor.view_as(tensor)
+        aliases.note(tensor, [alias])
     set_type(alias, type_)
     if state.checker.numeric:
         require_equal(alias)
@@ -206,6 +208,7 @@ def _reinterpret_mesh(tensor: Tensor, target: Any, inplace: bool) -> Tensor:
 
 
 def has_local_type(tensor: Tensor) -> bool:
+    """Whether the tensor has a type."""
     return _find(tensor) is not None
 
 

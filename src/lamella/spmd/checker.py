@@ -5,17 +5,19 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from lamella.spmd import functions, gradients, mesh, patches, raw, report, state
+from lamella.errors import UserError
+from lamella.spmd import aliases, functions, gradients, mesh, patches, raw, report, state
 from lamella.spmd.agreement import require_equal
 from lamella.spmd.inference import Scope
 from lamella.spmd.mesh import Axis, MeshAxis
 from lamella.spmd.moves import Move
-from lamella.spmd.operations import run_operation, write
+from lamella.spmd.operations import rebind, run_operation
 from lamella.spmd.operators import operator_of
 from lamella.spmd.tensor_type import TensorType, UntypedError, Value, parse, set_type, tensors_in, type_of
 from lamella.spmd.transitions import expect, type_transition
@@ -43,6 +45,7 @@ class Checker(TorchFunctionMode):
         self.declared: list[tuple[nn.Module, str, str, Any]] = []  # owner, attribute, full name, declaration
         self.used: set[int] = set()  # the tensors that the running rule has accounted for
         self.watched: set[int] = set()  # the parameters whose gradient accumulation has a hook
+        self.aliased: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # they share memory with another
         self.derived: dict[Hashable, TensorType] = {}
         self.cleanup = ExitStack()
 
@@ -132,10 +135,12 @@ class Checker(TorchFunctionMode):
 
     def finish(self, name: str, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         """Trace, and in numeric mode verify, a call that has been typed."""
+        tensors = tensors_in(result)
+        aliases.note(args[0] if args else None, tensors)
         self.record(name, args, kwargs, result)
         if self.numeric and not self.in_backward and not report.called_by_trusted_code():
             try:
-                for tensor in tensors_in(result):
+                for tensor in tensors:
                     require_equal(tensor)
             except SpmdTypeError as error:
                 report.locate(error, report.describe_call(name, args, kwargs))
@@ -155,7 +160,7 @@ class Checker(TorchFunctionMode):
                 new_dim = move.src.dim if stacks else move.dst.dim
                 type_ = type_transition(move.row, self.value(x), axis, src, dst, ndim, new_dim, self.scope())
                 result = call.run()
-                (write if result is x else set_type)(result, type_)
+                (aliases.write if result is x else set_type)(result, type_)
 
         shown = {"src": src, "dst": dst}
         call = functions.Call(move.row.split()[0], lambda: run(x, move), (x, MeshAxis.of(axis)), shown, dict)
@@ -190,6 +195,16 @@ def _read_grad(checker: Checker, function: Any, args: tuple, kwargs: dict[str, A
     return gradient
 
 
+def _assign_grad(checker: Checker, function: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    function(*args)
+    gradients.type_gradient(checker, *args)
+
+
+def _assign_data(checker: Checker, function: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    rebind(checker, *args)
+    function(*args)
+
+
 def _raw_collective(checker: Checker, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     try:
         raw.type_raw_collective(checker, function, args, kwargs)
@@ -215,8 +230,9 @@ def _backward(checker: Checker, function: Any, args: tuple, kwargs: dict[str, An
 _FOLLOWED_IN_BACKWARD = (_read_grad, _raw_collective)
 # These give no new tensor. Most of the calls that a mode sees are of this kind.
 _QUERIES = frozenset(
-    {"shape", "ndim", "dtype", "device", "size", "dim", "numel", "stride", "is_cuda", "base", "set", "repr", "format"}
+    {"shape", "ndim", "dtype", "device", "size", "dim", "numel", "stride", "is_cuda", "base", "repr", "format"}
 )
+_ATTRIBUTES: dict[str, Handler] = {"grad": _read_grad, "grad=": _assign_grad, "data=": _assign_data}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -226,9 +242,11 @@ def _handler_of(function: Any) -> Handler | None:
         return _backward
     if raw.is_raw_collective(function):
         return _raw_collective
-    if name in _QUERIES or name.startswith("profiler."):
+    if name in _ATTRIBUTES:
+        return _ATTRIBUTES[name]
+    if name in _QUERIES or name.endswith("=") or name.startswith("profiler."):
         return None
-    return _read_grad if name == "grad" else _custom_operator if "." in name else _operation
+    return _custom_operator if "." in name else _operation
 
 
 @contextmanager
@@ -244,7 +262,7 @@ def typecheck(
     on real ranks, every value that is typed R or I.
     """
     if strict_mode not in (None, "strict", "permissive"):
-        raise ValueError(f'strict_mode is "strict" or "permissive", not {strict_mode!r}')
+        raise UserError(f'strict_mode is "strict" or "permissive", not {strict_mode!r}')
     options = {"strict": strict_mode and strict_mode == "strict", "local": local, "numeric": numeric, "paused": False}
     with ExitStack() as stack:
         if state.checker is None:

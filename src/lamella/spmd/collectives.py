@@ -6,6 +6,7 @@ from typing import Any, TypedDict, Unpack
 import torch
 from torch import Tensor
 
+from lamella.errors import UserError
 from lamella.spmd import state
 from lamella.spmd.mesh import Axis, group_of
 from lamella.spmd.moves import Move, Side, Transition, Wire, sum_in_place
@@ -34,15 +35,15 @@ def _wire(options: Any) -> Wire:
 def _side(type_: AxisType, dim: int | None, sizes: Sizes, ndim: int, ranks: int) -> Side:
     """`ndim` is that of the whole tensor."""
     if sizes is not None and len(sizes) != ranks:
-        raise ValueError(f"got {len(sizes)} split sizes for {ranks} ranks")
+        raise UserError(f"got {len(sizes)} split sizes for {ranks} ranks")
     if isinstance(type_, Shard):
         if not -ndim <= type_.dim < ndim:
-            raise ValueError(f"{type_} names no dimension of a tensor that has {ndim}")
+            raise UserError(f"{type_} names no dimension of a tensor that has {ndim}")
         if dim is not None and dim % ndim != type_.dim % ndim:
-            raise ValueError(f"dim {dim} contradicts {type_}: leave it out")
+            raise UserError(f"dim {dim} contradicts {type_}: leave it out")
         dim = type_.dim
     if dim is not None and not -ndim <= dim < ndim:
-        raise ValueError(f"dim {dim} names no dimension of a tensor that has {ndim}")
+        raise UserError(f"dim {dim} names no dimension of a tensor that has {ndim}")
     return Side(dim % ndim if dim else 0, type_ is V and sizes is None, None if sizes is None else tuple(sizes))
 
 
@@ -82,6 +83,8 @@ def all_reduce(
     x: Tensor, axis: Axis, *, src: AxisType = P, dst: AxisType, inplace: bool = False, **options: Unpack[Options]
 ) -> Tensor:
     """Sum over the axis: P→R or P→I."""
+    if inplace and options.get("out_dtype") not in (None, x.dtype):
+        raise UserError(f"a sum in place stays {x.dtype}: leave out out_dtype or inplace")
     return _transition("all_reduce", x, axis, src, dst, options, inplace=inplace)
 
 
@@ -131,7 +134,9 @@ def all_to_all(
     `input_split_sizes` are the sizes of the pieces sent, and `output_split_sizes` of those received.
     """
     if (src is V) != (dst is V):
-        raise ValueError(f"all_to_all goes from V to V or from S(i) to S(j), not from {src} to {dst}")
+        raise UserError(f"all_to_all goes from V to V or from S(i) to S(j), not from {src} to {dst}")
+    if x.ndim == 0:
+        raise UserError("all_to_all needs a dimension to split, and the tensor has none")
     dims, sizes = (concat_dim, split_dim), (output_split_sizes, input_split_sizes)
     if src is V and (split_dim or 0) % x.ndim != (concat_dim or 0) % x.ndim:
         # The dimension that holds one entry for each rank changes its place.
@@ -188,14 +193,14 @@ def redistribute(x: Tensor, axis: Axis, *, src: AxisType, dst: AxisType, **optio
 def shard(x: Tensor, axis: Axis, *, src: AxisType, dst: AxisType, **options: Unpack[Options]) -> Tensor:
     """Keep this rank's slice: `convert` from R or I to S(d)."""
     if not isinstance(dst, Shard):
-        raise ValueError(f"shard gives S(dim), not {dst}: use convert")
+        raise UserError(f"shard gives S(dim), not {dst}: use convert")
     return convert(x, axis, src=src, dst=dst, **options)
 
 
 def unshard(x: Tensor, axis: Axis, *, src: AxisType, dst: AxisType, **options: Unpack[Options]) -> Tensor:
     """`all_gather` from S(d) to R or I."""
     if not isinstance(src, Shard):
-        raise ValueError(f"unshard takes S(dim), not {src}: use all_gather")
+        raise UserError(f"unshard takes S(dim), not {src}: use all_gather")
     return all_gather(x, axis, src=src, dst=dst, **options)
 
 

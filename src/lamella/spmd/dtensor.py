@@ -35,6 +35,7 @@ def dtensor_placement_to_spmd_type(placement: Any, grad_placement: Any = None) -
 
 
 def spmd_type_to_dtensor_placement(spmd_type: AxisType) -> Any:
+    """Replicate for R and I, Shard for S, Partial for P."""
     from torch.distributed import tensor  # slow to import, and most users never need it
 
     if isinstance(spmd_type, Shard):

@@ -9,6 +9,7 @@ import torch
 from torch.autograd import Function
 from torch.utils._python_dispatch import _disable_current_modes
 
+from lamella.errors import UserError
 from lamella.spmd import report, rules, state
 from lamella.spmd.inference import WHOLE, infer
 from lamella.spmd.tensor_type import UntypedError, set_type, tensors_in, type_of
@@ -38,10 +39,16 @@ def _by_rule(rule: Callable[..., Any], checker: "Checker", call: Call) -> Any:
     names = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
     if unknown := [name for name in names if name not in arguments]:
         raise SpmdTypeError(f"the rule of {call.name} asks for {unknown}, but the arguments are {list(arguments)}")
+    positional = [parameter.name for parameter in parameters if parameter.kind < parameter.KEYWORD_ONLY]
+    if len(positional) > 1 or (positional and positional[0] in arguments and not names):
+        raise SpmdTypeError(
+            f"the rule of {call.name} takes {positional} by position, where it would get the outputs",
+            f"take the arguments as keywords: def rule(*, {', '.join(positional)})",
+        )
     named = {name: arguments[name] for name in names}
     checker.used.clear()
     with checker.pause():
-        if len(names) == len(parameters):
+        if not positional:
             typed = rule(**named)
             used = checker.used | set(map(id, tensors_in(typed)))
             result = call.run()
@@ -140,9 +147,15 @@ def find_typer(target: Any) -> Typer | None:
     return _TYPERS.get(_key(target)) or (rule and _typer_of(rule))
 
 
+def _register(target: Any, typer: Typer) -> None:
+    if inspect.isroutine(target):  # the checker would never see it being called
+        raise UserError(f"{target.__name__} is not a Function class or an operator; decorate it with spmd.with_rule")
+    _TYPERS[_key(target)] = typer
+
+
 def register_rule(target: Any, rule: Callable[..., Any]) -> None:
     """Give a rule to a `torch.library` operator, or to a Function that you cannot edit."""
-    _TYPERS[_key(target)] = _typer_of(rule)
+    _register(target, _typer_of(rule))
 
 
 def register_autograd_function(cls: C) -> C:
@@ -154,7 +167,7 @@ def register_autograd_function(cls: C) -> C:
 
 def register_local_autograd_function(cls: C) -> C:
     """Declare that a Function does not communicate. It is then typed like any nonlinear operation."""
-    _TYPERS[_key(cls)] = _as_local
+    _register(cls, _as_local)
     return cls
 
 
@@ -162,7 +175,7 @@ def register_decomposition(cls: Any, ref_impl: Callable[..., Any] | None = None)
     """Type a Function as `ref_impl`, which computes the same in plain PyTorch. Without `ref_impl`, a decorator."""
     if ref_impl is None:
         return functools.partial(register_decomposition, cls)
-    _TYPERS[_key(cls)] = functools.partial(_by_decomposition, ref_impl)
+    _register(cls, functools.partial(_by_decomposition, ref_impl))
     return ref_impl
 
 

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from lamella.spmd import state
+from lamella.spmd import aliases, state
 from lamella.spmd.agreement import require_equal
 from lamella.spmd.dtensor import placement_kinds
+from lamella.spmd.mesh import MeshAxis
 from lamella.spmd.report import describe, located
 from lamella.spmd.tensor_type import TensorType, UntypedError, set_type, tensors_in, type_of
 from lamella.spmd.transitions import mismatch
@@ -43,32 +44,40 @@ def check_roots(checker: "Checker", outputs: Any, gradients: Any) -> None:
 
 
 def type_gradient(checker: "Checker", tensor: Tensor, gradient: Tensor | None) -> None:
-    """Called when `.grad` is read."""
-    if gradient is None or type_of(gradient) is not None or (type_ := checker.find_type(tensor)) is None:
+    """Called when `.grad` is read or assigned."""
+    if gradient is None or (type_ := checker.find_type(tensor)) is None:
         return
     fresh = type_.gradient()
     if hasattr(gradient, "placements"):
         fresh = TensorType(fresh.kinds | placement_kinds(gradient), fresh.shards)
-    set_type(gradient, fresh)
-    if P not in fresh.kinds.values() or not tensor.requires_grad or id(tensor) in checker.watched:
-        return
+    if type_of(gradient) is None:
+        set_type(gradient, fresh)
+    if tensor.requires_grad and id(tensor) not in checker.watched and {P, V} & set(fresh.kinds.values()):
+        _watch_accumulation(checker, tensor, fresh)
 
-    def summed_axes() -> list[Any]:
+
+def _watch_accumulation(checker: "Checker", tensor: Tensor, fresh: TensorType) -> None:
+    """Autograd adds `fresh` values into `.grad` unseen, though that may have been summed, or made as zeros."""
+
+    def stale_axes() -> list[MeshAxis]:
         now = type_of(tensor.grad)
-        return [axis for axis, kind in fresh.kinds.items() if now and kind is P and now.kind(axis) is not P]
-
-    def forget_sum() -> None:
-        if summed_axes():
-            set_type(tensor.grad, None)
+        return [axis for axis, kind in fresh.kinds.items() if now and kind in (P, V) and now.kind(axis) is not kind]
 
     def before_accumulating(_: Tensor) -> None:
         held: Any = tensor.grad
-        if (axes := summed_axes()) and not (held.is_meta or is_fake(held)) and held.any():
+        if not (stale := stale_axes()):
+            return
+        summed = [axis for axis in stale if fresh.kinds[axis] is P]
+        if summed and not (held.is_meta or is_fake(held)) and held.any():
             raise SpmdTypeError(
-                f"a gradient that is P on {axes[0]} is being added to one that has already been summed",
+                f"a gradient that is P on {summed[0]} is being added to one that has already been summed",
                 "sum once, after the last backward of the step, and zero the gradients between steps",
             )
-        forget_sum()
+        aliases.write(held, fresh)
+
+    def forget_sum() -> None:
+        if stale_axes():
+            set_type(tensor.grad, None)
 
     checker.watched.add(id(tensor))
     checker.cleanup.callback(tensor.register_hook(before_accumulating).remove)

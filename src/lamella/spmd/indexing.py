@@ -51,7 +51,10 @@ def setitem(out: Tensor, input: Tensor, index: Any, value: Any) -> Signature:
     read = getitem(out, input, index)
     target = read.operands[0]
     if not isinstance(value, Tensor):
-        return Signature([target], target[1], FIRST if not is_operand(value) and value == 0 else ())
+        linear = FIRST if not is_operand(value) and value == 0 else ()
+        if _is_mask(index):  # as masked_fill
+            return Signature([(input, dims_of(input)), (index, dims_of(index))], dims_of(input), linear)
+        return Signature([target], target[1], linear)
     region = [label if label in target[1] else WHOLE for label in read.output]
     labels = ([WHOLE] * value.ndim + region)[len(region) :]
     return Signature([target, (value, labels)], target[1], together(2))
@@ -60,7 +63,8 @@ def setitem(out: Tensor, input: Tensor, index: Any, value: Any) -> Signature:
 def embedding(out: Tensor, input: Tensor, weight: Tensor, *args: Any, max_norm: Any = None, **kwargs: Any) -> Signature:
     width = "width" if max_norm is None else WHOLE
     linear = FIRST if max_norm is None else ()
-    return Signature([(weight, [WHOLE, width]), (input, dims_of(input))], [*dims_of(input), width], linear)
+    tokens = [WHOLE] * input.ndim if kwargs.get("scale_grad_by_freq") else dims_of(input)
+    return Signature([(weight, [WHOLE, width]), (input, tokens)], [*tokens, width], linear)
 
 
 def index_select(out: Tensor, input: Tensor, dim: int, index: Tensor) -> Signature:
@@ -77,9 +81,10 @@ def gather(out: Tensor, input: Tensor, dim: int, index: Tensor, **kwargs: Any) -
 
 def scatter(out: Tensor, input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Signature:
     """Also index_add and index_copy, whose index has one dimension."""
-    labels = dims_of(input, dim)
-    sources = [(x, labels) for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim == input.ndim]
-    placed = [(index, labels)] if index.ndim == input.ndim else []
-    return Signature(
-        [(input, labels), *sources, *placed], labels, together(2) if sources and "reduce" not in kwargs else ()
-    )
+    sources = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.ndim == input.ndim]
+    operands = [input, *sources, index] if index.ndim == input.ndim else [input, *sources]
+    # A shorter operand reaches only the start of a dimension.
+    uneven = [at for at in range(input.ndim) if any(x.shape[at] != input.shape[at] for x in operands)]
+    labels = dims_of(input, [dim, *uneven])
+    linear = together(2) if sources and "reduce" not in kwargs else ()
+    return Signature([(x, labels) for x in operands], labels, linear)

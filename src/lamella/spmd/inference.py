@@ -34,7 +34,8 @@ def _explain_partial(axis: MeshAxis, values: Sequence[Value], linear: Linearity)
     origin = values[first].type.origin
     subject = f"operand {first} is P on {axis}" + (f" (since {origin})" if origin else "")
     whole = I if I in kinds else R
-    fix = f"sum it first: spmd.all_reduce(x, {axis}, src=P, dst={whole})"
+    all_reduce = f"spmd.all_reduce(x, {axis}, src=P, dst={whole})"
+    fix = f"sum it first: {all_reduce}"
     group = next((group for group in linear if first in group), None)
     if group is None:
         return SpmdTypeError(f"{subject}, a sum still to be taken, and the operation is not linear in it", fix)
@@ -42,13 +43,14 @@ def _explain_partial(axis: MeshAxis, values: Sequence[Value], linear: Linearity)
         piece = values[kinds.index(V)].type.on(axis)
         return SpmdTypeError(
             f"{subject} and operand {kinds.index(V)} is {piece}: the other ranks' addends never meet this rank's piece",
-            f"sum it and keep the piece: spmd.reduce_scatter(x, {axis}, src=P, dst={piece}), or {fix[14:]}",
+            f"sum it and keep the piece: spmd.reduce_scatter(x, {axis}, src=P, dst={piece}), or {all_reduce}",
         )
     if addends := [index for index in group if kinds[index] is not P]:
         other = kinds[addends[0]]
+        zeros = "; start a running sum from 0, not from torch.zeros" if values[addends[0]].type.constant else ""
         return SpmdTypeError(
             f"{subject} and operand {addends[0]} is {other}, which the sum over ranks would count {axis.size()} times",
-            f"{fix}, and add afterwards",
+            f"{fix}, and add afterwards{zeros}",
         )
     return SpmdTypeError(f"{subject} and so is another factor: a product of sums is not the sum of the products", fix)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from lamella.errors import UserError
 from lamella.spmd.types import SpmdTypeError
 
 
@@ -22,6 +23,7 @@ class MeshAxis:
 
     @staticmethod
     def of(axis: "Axis") -> "MeshAxis":
+        """The axis of a process group, a one-dimensional DeviceMesh, or a name in the current mesh."""
         if isinstance(axis, MeshAxis):
             return axis
         if isinstance(axis, str):
@@ -35,10 +37,12 @@ class MeshAxis:
         return MeshAxis(tuple(dist.get_process_group_ranks(group)), group=group)
 
     def size(self) -> int:
+        """The number of ranks."""
         return len(self.ranks)
 
     @property
     def stride(self) -> int:
+        """The distance between neighbouring ranks."""
         return self.ranks[1] - self.ranks[0]
 
     def __repr__(self) -> str:
@@ -86,6 +90,8 @@ def group_of(axis: Axis) -> dist.ProcessGroup | None:
         return axis.group
     if isinstance(axis, DeviceMesh):
         return axis.get_group()
+    if isinstance(axis, (int, tuple, list)):
+        raise UserError(f"an axis is a process group, a one-dimensional DeviceMesh, a name or None, not {axis!r}")
     return axis
 
 
@@ -154,8 +160,10 @@ def fake_mesh(*, rank: int = 0, **sizes: int) -> Iterator[DeviceMesh]:
     """
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    if not sizes or min(sizes.values()) < 1 or not 0 <= rank < math.prod(sizes.values()):
+        raise UserError(f"fake_mesh needs sizes such as tp=8 and a rank within them, not {sizes} and rank {rank}")
     if dist.is_initialized():
-        raise RuntimeError("fake_mesh needs a process without a process group: use set_current_mesh on the real one")
+        raise UserError("fake_mesh needs a process without a process group: use set_current_mesh on the real one")
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=math.prod(sizes.values()))
     try:
         device_mesh = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))

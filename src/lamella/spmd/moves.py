@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
+from lamella.errors import UserError
 from lamella.spmd.table import TRANSITIONS
 
 _c10d = torch.ops._c10d_functional
@@ -58,14 +59,14 @@ def _sizes(length: int, side: Side, move: Move) -> tuple[int, ...]:
     """Each rank's share of a dimension of `length`."""
     if side.sizes is not None:
         if sum(side.sizes) != length:
-            raise ValueError(f"the split sizes {side.sizes} do not add up to {length}, the size of dim {side.dim}")
+            raise UserError(f"the split sizes {side.sizes} do not add up to {length}, the size of dim {side.dim}")
         return side.sizes
     if side.stacked and length != move.size:
-        raise ValueError(
+        raise UserError(
             f"V unbinds dim {side.dim}, which has size {length}, over {move.size} ranks: use S({side.dim}) to split it"
         )
     if length % move.size:
-        raise ValueError(f"dim {side.dim} of size {length} does not divide over {move.size} ranks: give split sizes")
+        raise UserError(f"dim {side.dim} of size {length} does not divide over {move.size} ranks: give split sizes")
     return (length // move.size,) * move.size
 
 
@@ -74,7 +75,7 @@ def _as_slice(x: Tensor, move: Move) -> tuple[Tensor, tuple[int, ...]]:
     dim, stacked, sizes = move.src
     x = x.unsqueeze(dim) if stacked else x
     if sizes is not None and sizes[move.rank] != x.shape[dim]:
-        raise ValueError(f"the split sizes {sizes} do not give rank {move.rank} its {x.shape[dim]} along dim {dim}")
+        raise UserError(f"the split sizes {sizes} do not give rank {move.rank} its {x.shape[dim]} along dim {dim}")
     return x, sizes or (x.shape[dim],) * move.size
 
 

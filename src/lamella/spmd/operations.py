@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lamella.spmd import operators, report, signatures
+from lamella.spmd import aliases, operators, report, signatures
 from lamella.spmd.agreement import require_shared_generator
-from lamella.spmd.inference import WHOLE, infer
+from lamella.spmd.inference import WHOLE, Scope, infer
 from lamella.spmd.operators import Operator
 from lamella.spmd.signatures import Signature, is_operand
 from lamella.spmd.tensor_type import CONSTANT, TensorType, Value, set_type, tensors_in, type_of
@@ -34,9 +34,17 @@ def operands_in(values: Any) -> list[Any]:
     return found
 
 
-def _result_type(checker: "Checker", name: str, signature: Signature, operands: list[Any], blank: Any) -> TensorType:
+def _shape_alone(type_: TensorType | None, like: Tensor, scope: Scope) -> Value:
+    """Zeros of the shape of `like`, which differ between ranks only by being pieces."""
+    shards = type_.shards if type_ else {}
+    kinds = {axis: V for axes in shards.values() for axis in axes if scope.is_global(axis)}
+    return Value(TensorType(kinds, shards, constant=True), like.shape, False)
+
+
+def _result_type(
+    checker: "Checker", name: str, signature: Signature, operands: list[Any], blank: Any, scope: Scope
+) -> TensorType:
     """`blank` had no gradient until this operation wrote to it."""
-    scope = checker.scope()
     listed = [*(x for x, _ in signature.operands), *signature.ignored, *(signature.addend or ())[:1]]
     others = [x for x in operands if not any(x is known for known in listed)]
     ordered = [x for x, _ in signature.operands] + others
@@ -45,6 +53,8 @@ def _result_type(checker: "Checker", name: str, signature: Signature, operands: 
     if name in operators.LIKE:
         kinds = {axis: R if kind is P else kind for axis, kind in values[0].type.kinds.items()}
         values[0] = Value(TensorType(kinds, values[0].type.shards, values[0].type.constant), values[0].shape, False)
+    if (like := signature.shaped_like) is not None and (shape := _shape_alone(type_of(like), like, scope)).type.kinds:
+        values, labels = [*values, shape], [*labels, signature.output]
     result = infer(values, labels, signature.output, signature.linear, scope)
     if signature.addend is None:
         return result
@@ -64,24 +74,25 @@ def _overwritten(old: TensorType, new: TensorType, was_live: bool) -> TensorType
         if before in (R, I) and after in (R, I) and (was_live or not new.live):
             kinds[axis] = before
         elif before is not after and (was_live or before not in (R, I) or after is P):
-            raise SpmdTypeError(
-                f"writing in place would change the tensor from {before} to {after} on {axis}",
-                "use the operation's out-of-place form",
-            )
+            raise aliases.refusal(axis, before, after)
     return TensorType(kinds, new.shards or old.shards, new.constant, new.live or was_live, new.origin)
 
 
-def write(target: Tensor, type_: TensorType) -> None:
-    """Retype a tensor that was changed in place, and the tensor that it is a view of."""
-    old, base = type_of(target), target._base
-    set_type(target, type_)
-    if base is None or old is None:
+def rebind(checker: "Checker", target: Tensor, value: Any) -> None:
+    """Type `target.data = value`."""
+    old, new = checker.find_type(target), type_of(value)
+    if old is None or new is None or report.called_by_trusted_code():
         return
-    base_type = type_of(base)
-    for axis, kind in type_.kinds.items():
-        if base_type is not None and kind is not old.kind(axis) and (kind is V or base.numel() == target.numel()):
-            base_type = base_type.changed(axis, kind)
-            set_type(base, base_type)
+    if not checker.is_live(target):
+        set_type(target, replace(new, live=False))
+        return
+    for axis, after in new.kinds.items():
+        if (before := old.kind(axis)) not in (None, after) and (after in (V, P) or before is P):
+            raise aliases.refusal(axis, before, after)
+
+
+def _takes_gradient(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _fingerprint(checker: "Checker", value: Any) -> Any:
@@ -108,6 +119,8 @@ def _derive(
     if name in operators.UNINITIALISED or (draws and (not operands or (untyped and operator.in_place))):
         return None
     if untyped and name in operators.OVERWRITES:
+        if isinstance(out, nn.Parameter):  # its first values say nothing of how it will be used
+            return None
         operands, signature_of = operands[1:], signatures.opaque
     elif untyped and signature_of is signatures.same and not draws:
         return None
@@ -118,7 +131,10 @@ def _derive(
         signature = signature_of(out, *args, **kwargs)
     except TypeError:  # a spelling of the call that its signature does not know
         signature = signatures.opaque(out)
-    type_ = _result_type(checker, name, signature._replace(linear=()) if draws else signature, operands, blank)
+    scope = checker.scope()
+    if not _takes_gradient(out):
+        scope = scope._replace(gradients=False)
+    type_ = _result_type(checker, name, signature._replace(linear=()) if draws else signature, operands, blank, scope)
     if draws:
         equal = [axis for axis, kind in type_.all_kinds().items() if kind in (R, I)]
         require_shared_generator(checker.shared_generators, equal, out.device, kwargs.get("generator"))
@@ -157,16 +173,22 @@ def _type_results(
     if type_ is None:
         return
     for output in outputs:
-        own = (
-            type_ if not type_.live or output.is_floating_point() or output.is_complex() else replace(type_, live=False)
-        )
+        own = type_ if not type_.live or _takes_gradient(output) else replace(type_, live=False)
         if (old := type_of(output)) is None:
             set_type(output, own)
         elif was_live is not None:
-            write(output, _overwritten(old, own, was_live))
+            aliases.write(output, _overwritten(old, own, was_live))
+    if operator.name == "batch_norm" and kwargs.get("training"):
+        for statistic in tensors_in(args[1:3]):  # the running mean and variance take in this rank's batch
+            if (old := type_of(statistic)) is not None:
+                aliases.write(statistic, _overwritten(old, replace(type_, live=False), False))
 
 
 def run_operation(checker: "Checker", operator: Operator, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if operator.in_place and operator.name in operators.REARRANGING:  # afterwards, the operand's old shape is gone
+        view = run_operation(checker, operator._replace(in_place=False), getattr(Tensor, operator.name), args, kwargs)
+        set_type(function(*args, **kwargs), type_of(view))
+        return args[0]
     written = kwargs.get("out")
     if written is None and operator.in_place:
         written = args[0] if args else kwargs.get("tensor")

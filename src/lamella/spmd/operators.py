@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ _FAMILIES: list[tuple[Callable[..., s.Signature], str]] = [
         s.pointwise,
         "and or xor invert lshift rshift floordiv floor_divide mod gelu silu relu relu6 elu selu celu leaky_relu mish "
         "softplus softsign hardtanh hardswish hardsigmoid logsigmoid log_sigmoid isclose isfinite fill bernoulli "
-        "poisson normal uniform exponential random alpha_dropout rand_like randn_like randint_like ones_like full_like",
+        "poisson normal uniform exponential random alpha_dropout rand_like randn_like randint_like ones_like full_like "
+        "polar complex tanhshrink",
     ),
     (
         s.same,
@@ -32,6 +34,7 @@ _FAMILIES: list[tuple[Callable[..., s.Signature], str]] = [
     (s.total, "sum"),
     (s.linear_along, "mean cumsum narrow select"),
     (s.along, "softmax log_softmax logsumexp amax amin argmax argmin prod any all cumprod cummax cummin median"),
+    (s.along, "softmin logcumsumexp aminmax nanmean count_nonzero"),
     (s.extreme, "max min"),
     (s.spread, "var std var_mean std_mean"),
     (s.dim_at(1, -1), "sort argsort glu"),
@@ -57,7 +60,14 @@ _FAMILIES: list[tuple[Callable[..., s.Signature], str]] = [
     (s.flatten, "flatten ravel"),
     (s.unflatten, "unflatten"),
     (s.reshape, "view reshape view_as reshape_as"),
-    (s.expand, "expand expand_as broadcast_to repeat tile"),
+    (s.expand, "expand broadcast_to repeat tile"),
+    (s.expand_as, "expand_as"),
+    (s.as_complex, "view_as_complex"),
+    (s.as_real, "view_as_real"),
+    (s.per_sample, "group_norm prelu interpolate dropout1d dropout2d dropout3d"),
+    (s.per_sample, "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d"),
+    (s.per_sample, "max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d"),
+    (s.similarity, "cosine_similarity"),
     (s.repeat_interleave, "repeat_interleave"),
     (s.one_hot, "one_hot"),
     (s.matmul, "matmul mm bmm mv dot"),
@@ -91,6 +101,8 @@ UNINITIALISED = frozenset(
 DETACHING = frozenset({"detach", "data", "zeros_like"})
 # They overwrite a whole tensor, and so give a type to one that has none.
 OVERWRITES = frozenset({"fill", "zero", "constant"})
+# In place, they change a tensor's shape and not its values.
+REARRANGING = frozenset({"squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims"})
 
 
 def _always(*args: Any, **kwargs: Any) -> bool:
@@ -105,15 +117,22 @@ def _attention_drops(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> bool:
     return (args[4] if len(args) > 4 else dropout_p) > 0
 
 
+def _recurrent_drops(*args: Any, **kwargs: Any) -> bool:
+    """The rate is the only float among the arguments, and `train` follows it."""
+    return any(isinstance(rate, float) and rate > 0 and train for rate, train in pairwise(args))
+
+
 _RANDOM = (
     "rand randn randint randperm rand_like randn_like randint_like bernoulli multinomial poisson normal uniform random "
-    "exponential geometric cauchy log_normal gumbel_softmax kaiming_uniform"
+    "exponential geometric cauchy log_normal gumbel_softmax kaiming_uniform binomial standard_gamma sample_dirichlet "
+    "fractional_max_pool2d fractional_max_pool3d"
 )
-_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout native_dropout"
+_DROPOUTS = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout native_dropout"
 # Whether a call with these arguments draws random numbers.
 DRAWS: dict[str, Callable[..., bool]] = {
     **dict.fromkeys(_RANDOM.split(), _always),
     **dict.fromkeys(_DROPOUTS.split(), _drops),
+    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _recurrent_drops),
     "scaled_dot_product_attention": _attention_drops,
     "multi_head_attention_forward": lambda *args, training=True, **kwargs: training and args[10] > 0,
     "rrelu": lambda *args, training=False, **kwargs: training or any(args[3:4]),
@@ -142,6 +161,8 @@ def operator_of(function: Any) -> Operator:
     name = getattr(function, "__name__", type(function).__name__)
     if name == "__get__":
         name = getattr(function.__self__, "__name__", name)
+    elif name == "__set__":
+        return Operator(f"{getattr(function.__self__, '__name__', '')}=", s.opaque)
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         namespace, _, name = str(function).partition(".")
         name = name.partition(".")[0]

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from torch import Tensor
 
-from lamella.spmd import mesh
-from lamella.spmd.operations import write
+from lamella.spmd import aliases, mesh
 from lamella.spmd.tensor_type import Value, tensors_in
 from lamella.spmd.transitions import expect, type_transition
 from lamella.spmd.types import AxisType, I, P, R, S, SpmdTypeError, V
@@ -29,13 +28,13 @@ COLLECTIVES = {
     "all_to_all": "all_to_all X→X",
     "all_to_all_single": "all_to_all X→X",
 }
+# What these leave in the argument of this name depends on the rank, and is for the user to assert.
+RECEIVING = {"recv": "tensor", "irecv": "tensor", "scatter": "tensor", "reduce": "tensor", "gather": "gather_list"}
 
 
 def is_raw_collective(function: Any) -> bool:
-    return (
-        getattr(function, "__module__", None) == "torch.distributed.distributed_c10d"
-        and function.__name__ in COLLECTIVES
-    )
+    in_c10d = getattr(function, "__module__", None) == "torch.distributed.distributed_c10d"
+    return in_c10d and function.__name__ in (*COLLECTIVES, *RECEIVING, "broadcast")
 
 
 def _ends(row: str, source: Value, target: Tensor, listed: bool) -> tuple[AxisType, AxisType]:
@@ -50,31 +49,58 @@ def _ends(row: str, source: Value, target: Tensor, listed: bool) -> tuple[AxisTy
 
 
 def type_raw_collective(checker: "Checker", function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
-    row = COLLECTIVES[function.__name__]
-    input_at = 0 if function.__name__ == "all_reduce" else 1
-    bound = inspect.signature(function).bind(*args, **kwargs).arguments
-    ordered = list(bound.values())
+    name, bound = function.__name__, inspect.signature(function).bind(*args, **kwargs).arguments
+    group = bound.get("group") or dist.group.WORLD
+    if name in RECEIVING:
+        for tensor in tensors_in(bound.get(RECEIVING[name])):
+            aliases.forget(tensor)
+    elif name == "broadcast":
+        _type_broadcast(checker, bound["tensor"], group)
+    else:
+        _type_collective(checker, name, list(bound.values()), group, bound.get("op", dist.ReduceOp.SUM))
+
+
+def _no_backward(name: str, remedy: str) -> SpmdTypeError:
+    return SpmdTypeError(f"dist.{name} has no backward, so the gradient would skip it", remedy)
+
+
+def _type_broadcast(checker: "Checker", tensor: Tensor, group: Any) -> None:
+    if checker.find_type(tensor) is None:
+        return
+    value, scope = checker.value(tensor), checker.scope()
+    result = value.type
+    for axis in mesh.factors(group):
+        own = value.type.on(axis)
+        if own is P or (isinstance(own, S) and scope.is_global(axis)):
+            expect(value, axis, R)  # one rank's addend or piece is not the whole
+        if value.type.kind(axis) is V:
+            if tensor.grad_fn is not None and scope.gradients:
+                raise _no_backward("broadcast", "detach the tensor")
+            result = result.changed(axis, R)
+    aliases.write(tensor, result, differentiable=False)
+
+
+def _type_collective(checker: "Checker", name: str, ordered: list[Any], group: Any, op: Any) -> None:
+    row = COLLECTIVES[name]
+    input_at = 0 if name == "all_reduce" else 1
     sources, targets = tensors_in(ordered[input_at]), tensors_in(ordered[0])
-    group, op = bound.get("group") or dist.group.WORLD, bound.get("op", dist.ReduceOp.SUM)
     axes, scope = mesh.factors(group), checker.scope()
     for source in sources:
         value = checker.value(source)
         if axes and value.live and scope.gradients:
-            raise SpmdTypeError(
-                f"dist.{function.__name__} has no backward, so the gradient would skip it",
-                f"use spmd.{row.split()[0]}, or detach the tensor",
-            )
+            raise _no_backward(name, f"use spmd.{row.split()[0]}, or detach the tensor")
         src, dst = _ends(row, value, targets[0], any(isinstance(ordered[at], list) for at in (0, input_at)))
         if op != dist.ReduceOp.SUM:
             # A mean takes anything. A maximum or a product is fine on all but P, whose addends mean nothing.
             for axis in axes:
                 if op != dist.ReduceOp.AVG and value.type.kind(axis) is P:
                     expect(value, axis, V)
-                value = value._replace(type=value.type.changed(axis, P))
+                if value.type.sharded_dim(axis) is None:
+                    value = value._replace(type=value.type.changed(axis, P))
         elif row.startswith("all_gather"):
             for axis in axes:
                 if value.type.kind(axis) in (R, I) or (src is V and value.type.sharded_dim(axis) is not None):
                     value = value._replace(type=value.type.changed(axis, V))
         result = type_transition(row, value, group, src, dst, targets[0].ndim, 0, scope)
     for target in targets:
-        write(target, replace(result, live=False))
+        aliases.write(target, replace(result, live=False), differentiable=False)

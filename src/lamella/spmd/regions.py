@@ -17,6 +17,7 @@ Infer = ...  # in `in_types` and `out_types`: take whatever type the value has
 
 
 def is_type_checking() -> bool:
+    """Whether an operation that ran here would be checked."""
     return state.checker is not None and state.checker.is_checking()
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
+from lamella.errors import UserError
 from lamella.spmd import functions
 from lamella.spmd import mesh as meshes
 from lamella.spmd.checker import typecheck
@@ -33,6 +34,8 @@ class RuleCheckError(AssertionError):
 
 @dataclass
 class RuleCheckReport:
+    """The placements that `rulecheck` found right, and those that the rule refused."""
+
     checked: list[str] = field(default_factory=list)
     refused: dict[str, str] = field(default_factory=dict)  # placement: reason
 
@@ -77,6 +80,10 @@ def _piece(whole: Tensor, type_: TensorType, axes: Sequence[MeshAxis], rank: Ran
     return whole.clone(memory_format=torch.contiguous_format)
 
 
+def _close(found: Tensor, expected: Tensor, rtol: float, atol: float) -> bool:
+    return found.shape == expected.shape and torch.allclose(found, expected.to(found), rtol, atol, equal_nan=True)
+
+
 def _assemble(pieces: Mapping[Rank, Tensor], type_: TensorType, axes: Sequence[MeshAxis], what: str) -> Tensor:
     for axis in reversed(_in_order(type_, axes)):
         at, own, joined = axes.index(axis), type_.on(axis), {}
@@ -84,7 +91,7 @@ def _assemble(pieces: Mapping[Rank, Tensor], type_: TensorType, axes: Sequence[M
             along = [pieces[(*rank[:at], index, *rank[at + 1 :])] for index in range(axis.size())]
             if own is V or own is None:
                 raise RuleCheckError(f"{what} is {own or 'untyped'} on {axis}, so it cannot be put together")
-            if own in (R, I) and not all(torch.equal(piece, along[0]) for piece in along):
+            if own in (R, I) and not all(_close(piece, along[0], rtol=0, atol=0) for piece in along):
                 raise RuleCheckError(f"{what} should be {own} on {axis}, but differs between its ranks")
             joined[rank] = (
                 torch.cat(along, own.dim) if isinstance(own, S) else torch.stack(along).sum(0) if own is P else along[0]
@@ -161,9 +168,7 @@ class _Trial:
 
     def _compare(self, pieces: Mapping[Rank, Tensor], type_: TensorType, expected: Tensor, what: str) -> None:
         found = _assemble(pieces, type_, self.axes, what)
-        if found.shape != expected.shape or not torch.allclose(
-            found, expected.to(found), equal_nan=True, **self.tolerance
-        ):
+        if not _close(found, expected, **self.tolerance):
             raise RuleCheckError(f"{what}, put together as {type_}, is not what one device computes")
 
     def refusal(self, types: Mapping[int, TensorType], names: Sequence[str]) -> str | None:
@@ -251,20 +256,20 @@ def rulecheck(
     """
     strings = [arg for arg in args if isinstance(arg, str)]
     if mesh is None and len(set(strings)) > 1:
-        raise ValueError(f"pass mesh= to say which of {strings} name axes")
+        raise UserError(f"pass mesh= to say which of {strings} name axes")
     sizes = dict(mesh or {strings[0] if strings else "shard": 2})
     real, count = any(name in sizes for name in strings), math.prod(sizes.values())
     if min(sizes.values()) < 2:
-        raise ValueError(f"each axis needs at least 2 ranks, not {sizes}")
+        raise UserError(f"each axis needs at least 2 ranks, not {sizes}")
     if real and not dist.is_initialized():
         return _on_new_ranks(count, cls, args, placements, mesh=sizes, rtol=rtol, atol=atol)
     if real and (dist.get_world_size() != count or dist.get_backend() == "fake"):
-        raise ValueError(f"the mesh {sizes} needs {count} real ranks, or no process group, so that it can start them")
+        raise UserError(f"the mesh {sizes} needs {count} real ranks, or no process group, so that it can start them")
 
     names = _names(cls, len(args))
     wanted = [name for name, arg in zip(names, args, strict=True) if isinstance(arg, Tensor)]
     if placements is not None and set(placements) != set(wanted):
-        raise ValueError(f"placements must name exactly the tensor arguments {wanted}, not {list(placements)}")
+        raise UserError(f"placements must name exactly the tensor arguments {wanted}, not {list(placements)}")
     trial, report = _Trial(cls, args, sizes, real, {"rtol": rtol, "atol": atol}), RuleCheckReport()
     given = placements and [{names.index(name): types for name, types in placements.items()}]
     with meshes.set_current_mesh(trial.mesh), typecheck("strict", local=False, numeric=False):

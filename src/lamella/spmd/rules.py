@@ -104,24 +104,30 @@ def _transition(operation: str, x: Operand, axis: Axis, src: AxisType, dst: Axis
 
 
 def all_reduce(x: Operand, axis: Axis, *, src: AxisType = P, dst: AxisType, out: Tensor | None = None) -> Value:
+    """The type that `spmd.all_reduce` would give."""
     return _transition("all_reduce", x, axis, src, dst, out)
 
 
 def all_gather(x: Operand, axis: Axis, *, src: AxisType = V, dst: AxisType, out: Tensor | None = None) -> Value:
+    """The type that `spmd.all_gather` would give."""
     return _transition("all_gather", x, axis, src, dst, out)
 
 
 def reduce_scatter(x: Operand, axis: Axis, *, src: AxisType = P, dst: AxisType = V, out: Tensor | None = None) -> Value:
+    """The type that `spmd.reduce_scatter` would give."""
     return _transition("reduce_scatter", x, axis, src, dst, out)
 
 
 def all_to_all(x: Operand, axis: Axis, *, src: AxisType = V, dst: AxisType = V, out: Tensor | None = None) -> Value:
+    """The type that `spmd.all_to_all` would give."""
     return _transition("all_to_all", x, axis, src, dst, out)
 
 
 def convert(x: Operand, axis: Axis, *, src: AxisType, dst: AxisType, out: Tensor | None = None) -> Value:
+    """The type that `spmd.convert` would give."""
     return _transition("convert", x, axis, src, dst, out)
 
 
 def reinterpret(x: Operand, axis: Axis, *, src: AxisType, dst: AxisType, out: Tensor | None = None) -> Value:
+    """The type that `spmd.reinterpret` would give."""
     return _transition("reinterpret", x, axis, src, dst, out)

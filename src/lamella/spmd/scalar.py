@@ -28,10 +28,12 @@ class Scalar:
 
     @property
     def value(self) -> float:
+        """The plain number."""
         return self.real  # type: ignore[attr-defined]
 
     @property
     def local_type(self) -> dict[MeshAxis, Kind]:
+        """R, I, V or P for each axis that was given."""
         return dict(self._spmd_type.kinds)
 
     def __neg__(self) -> Any:

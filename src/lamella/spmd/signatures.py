@@ -27,6 +27,7 @@ class Signature(NamedTuple):
     linear: Linearity = ()
     addend: tuple[Any, Labels] | None = None  # added to the result, as a bias is
     ignored: Sequence[Any] = ()  # only their shape, dtype or device is read
+    shaped_like: Any = None  # lends the result its shape, and so its sharding
 
 
 def is_operand(value: Any) -> bool:
@@ -70,6 +71,8 @@ def pointwise(out: Tensor, *args: Any, **kwargs: Any) -> Signature:
 
 def same(out: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Signature:
     """A copy or a cast. Rounding to an integer or a truth value is not linear."""
+    if not isinstance(input, Tensor):  # `torch.tensor` of a list or of a Scalar
+        return opaque(out)
     exact = out.dtype == input.dtype or out.is_floating_point() or out.is_complex()
     widened = not input.is_floating_point() and out.dtype != torch.bool and out.itemsize >= input.itemsize
     labels = dims_of(input)
@@ -113,7 +116,7 @@ def along(out: Tensor, input: Tensor, dim: Any = None, *args: Any, **kwargs: Any
 
 
 def linear_along(out: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Signature:
-    return along(out, input, *args, **kwargs)._replace(linear=FIRST)
+    return along(out, input, *args, **kwargs)._replace(linear=same(out, input).linear)
 
 
 def total(out: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Signature:
@@ -252,6 +255,30 @@ def reshape(out: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Signature:
 
 def expand(out: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Signature:
     return _broadcast(out.shape, (input,), FIRST)._replace(ignored=tensors_in((args, kwargs)))
+
+
+def expand_as(out: Tensor, input: Tensor, other: Tensor) -> Signature:
+    return expand(out, input, other)._replace(shaped_like=other)
+
+
+def as_complex(out: Tensor, input: Tensor) -> Signature:
+    return Signature([(input, dims_of(input, -1))], dims_of(out), FIRST)
+
+
+def as_real(out: Tensor, input: Tensor) -> Signature:
+    return Signature([(input, dims_of(input))], dims_of(out, -1), FIRST)
+
+
+def per_sample(out: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Signature:
+    """Treats each entry of the first dimension by itself."""
+    return along(out, input, range(1, input.ndim))
+
+
+def similarity(out: Tensor, x1: Tensor, x2: Tensor, dim: int = 1, *args: Any, **kwargs: Any) -> Signature:
+    shape = torch.broadcast_shapes(x1.shape, x2.shape)
+    labels = [WHOLE if at == dim % max(len(shape), 1) else at for at in range(len(shape))]
+    operands = [(x, _aligned(x.shape, shape, labels)) for x in (x1, x2)]
+    return Signature(operands, [label for label in labels if label is not WHOLE])
 
 
 def repeat_interleave(out: Tensor, input: Tensor, repeats: Any = None, dim: Any = None, **kwargs: Any) -> Signature:

@@ -32,12 +32,18 @@ def expect(value: Value, axis: MeshAxis, src: AxisType, sums: bool = False) -> N
     elif len(kinds) == 1 or (sums and kinds == {V, P}) or (kinds == {R, I} and not value.live):
         return
     if sums and actual in (R, I):
-        raise SpmdTypeError(
+        error = SpmdTypeError(
             f"the operand is {actual} on {axis}, already whole: a sum over ranks would multiply it by {axis.size()}",
             f"remove the reduction, or use spmd.convert(x, {axis}, src={actual}, dst=...) to change only the type",
         )
-    error = mismatch(axis, actual, src, "the operand")
-    error.fix = f"pass src={actual}, or first {error.fix}"
+    else:
+        error = mismatch(axis, actual, src, "the operand")
+        error.fix = f"pass src={actual}, or first {error.fix}"
+    if value.type.constant and actual is R and kind_of(src) in (V, P):
+        error.fix = (
+            f"if it was made from numbers that differ by rank, say so with spmd.mutate_type(x, {axis}, src=R, dst=V); "
+            f"if not, {error.fix}"
+        )
     raise error
 
 

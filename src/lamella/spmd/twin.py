@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from lamella.errors import UserError
 from lamella.spmd import collectives, state
 from lamella.spmd.agreement import gather, is_real, require_equal
 from lamella.spmd.checker import typecheck
@@ -114,7 +115,7 @@ def compare(
         theirs = dict(twin.named_parameters())
         ours = dict(module.named_parameters())
         if unmatched := sorted(ours.keys() ^ theirs.keys()):
-            raise ValueError(f"the module and its twin must name their parameters alike, but only one has {unmatched}")
+            raise UserError(f"the module and its twin must name their parameters alike, but only one has {unmatched}")
         leaves: list[Pair] = [(f"the parameter {name}", p, _type(p, name), theirs[name]) for name, p in ours.items()]
         _require_alike(leaves, (), rtol, atol)
 
@@ -130,7 +131,7 @@ def compare(
         with typecheck(numeric=True):
             found, our_steps = _run(module, args, kwargs)
         if len(found) != len(expected):
-            raise ValueError(f"the module returns {len(found)} tensors, and its twin {len(expected)}")
+            raise UserError(f"the module returns {len(found)} tensors, and its twin {len(expected)}")
         outputs: list[Pair] = [
             (f"output {at}", tensor, _type(tensor, f"output {at}"), expected[at]) for at, tensor in enumerate(found)
         ]
