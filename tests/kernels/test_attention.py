@@ -114,7 +114,7 @@ def test_bad_arguments_are_refused():
     q, k, v = random_qkv(2, 5, 4, 2, 8, "cpu", torch.float32)
     with pytest.raises(UserError, match="divides"):
         attention(q[:, :, :3], k, v)
-    with pytest.raises(UserError, match="one dtype"):
+    with pytest.raises(UserError, match="one floating-point dtype"):
         attention(q, k, v.half())
     with pytest.raises(UserError, match="positions"):
         attention(q, k, v, torch.arange(5))

@@ -178,7 +178,6 @@ def test_bad_arguments_are_refused():
     mistakes = {
         "outside the vocabulary": (hidden, weight[:-1], targets),
         "or -100": (hidden, weight, targets.clamp(min=-1)),
-        "more targets": (hidden, weight, targets, None, 3),
         r"\[vocab, d\]": (hidden, weight.T, targets),
         "autocast": (hidden, weight.half(), targets),
         "int64": (hidden, weight, targets.float()),
@@ -187,6 +186,8 @@ def test_bad_arguments_are_refused():
     for message, arguments in mistakes.items():
         with pytest.raises(UserError, match=message):
             linear_cross_entropy(*arguments)
+    with pytest.raises(UserError, match="more targets"):
+        linear_cross_entropy(hidden, weight, targets, max_targets=3)
 
 
 def test_a_nan_is_passed_on_rather_than_raised():

@@ -52,7 +52,7 @@ def test_mismatched_weights_are_refused():
     x, gate_up_weight, down_weight = operands((5,), 8, 24, 8, "cpu")
     with pytest.raises(UserError, match=r"2 \* width"):
         gated_mlp(x, gate_up_weight[:24], down_weight)
-    with pytest.raises(UserError, match="one dtype"):
+    with pytest.raises(UserError, match="one floating-point dtype"):
         gated_mlp(x.float(), gate_up_weight, down_weight)
 
 

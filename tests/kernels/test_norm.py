@@ -59,3 +59,7 @@ def test_past_two_to_the_31_elements():
     tensor = torch.zeros(2**31 + 20_000, dtype=torch.bfloat16, device="cuda")
     tensor[0], tensor[2**31 + 1], tensor[-1] = 1, 2, 3
     assert sum_of_squares([tensor]).item() == 14
+
+
+def test_one_tensor_needs_no_list():
+    assert sum_of_squares(torch.tensor(3.0)) == 9

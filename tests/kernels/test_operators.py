@@ -67,6 +67,31 @@ def test_a_second_derivative_is_an_error(name):
         torch.autograd.grad((output[0] if isinstance(output, tuple) else output).sum(), inputs[0], create_graph=True)
 
 
+@every_kernel
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_integers_are_refused(name, backend):
+    function, inputs = calls(7, TRITON_DEVICE)[name]
+    with kernels.use_backend(backend), pytest.raises(UserError, match="floating-point"):
+        function(*(x.long() for x in inputs))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda x: kernels.attention(x, x, x, torch.ones(1, 2, dtype=torch.bool)), "no mask"),
+        (lambda x: kernels.attention(*[x[:, :, :0]] * 3), "kv_heads"),
+        (lambda x: kernels.split_rope(x.new_ones(1, 2, 0, 3, 4), x[0, :1, :2, :2], x[0, :1, :2, :2]), "kv_heads"),
+        (lambda x: kernels.gated_mlp(x.sum(), x.new_ones(2), x.new_ones(1, 1)), "inputs"),
+        (lambda x: kernels.fp8_linear(x, x[0, 0], x[0, 0, :, :1]), "bias"),
+        (lambda x: kernels.linear_log_probs(x[0, 0], x[0, 0].to("meta"), torch.arange(16)), "on meta"),
+        (lambda x: kernels.sum_of_squares([x, None]), "no gradient"),
+    ],
+)
+def test_odd_input_is_named(mistake, words):
+    with pytest.raises(UserError, match=words):
+        mistake(torch.ones(1, 2, 16, 16))
+
+
 def launch_everything(lengths):
     for length in lengths:
         for function, inputs in calls(length, "cpu", torch.bfloat16, head_dim=64, vocab=50_257).values():

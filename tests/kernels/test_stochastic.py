@@ -12,7 +12,7 @@ device = support.device
 
 
 def rounded(source, seed=0):
-    return copy_stochastic_(torch.empty_like(source, dtype=torch.bfloat16), source, seed)
+    return copy_stochastic_(torch.empty_like(source, dtype=torch.bfloat16), source, seed=seed)
 
 
 def from_bits(*patterns):
@@ -93,7 +93,7 @@ def test_streams_of_noise_are_uniform_and_unrelated():
 
 def test_compiles_without_a_break(device):
     def twice(target, source, seed):
-        return copy_stochastic_(target, source * 2, seed).float()
+        return copy_stochastic_(target, source * 2, seed=seed).float()
 
     torch.compiler.reset()
     compiled = torch.compile(twice, fullgraph=True, backend="aot_eager")

@@ -11,7 +11,7 @@ from torch._guards import detect_fake_mode
 from lamella.errors import UserError
 from lamella.kernels import spmd_rules
 from lamella.kernels.backend import current_backend, is_hopper, wants_triton
-from lamella.kernels.operators import autocast, operator, refuse_second_derivative
+from lamella.kernels.operators import autocast, check_floats, operator, refuse_second_derivative
 from lamella.spmd import with_rule
 
 MAX_HEAD_DIM = 256
@@ -42,13 +42,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None = None, 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: int | None) -> None:
     alike = q.ndim == k.ndim == 4 and k.shape == v.shape and q.shape[:2] == k.shape[:2] and q.shape[3] == k.shape[3]
-    if not alike or q.shape[2] % k.shape[2]:
+    if not alike or k.shape[2] == 0 or q.shape[2] % k.shape[2]:
         raise UserError(
             "attention needs q as [rows, length, heads, head_dim] and k and v as [rows, length, kv_heads, head_dim], "
             f"where kv_heads divides heads, not {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}."
         )
-    if not q.dtype == k.dtype == v.dtype:
-        raise UserError(f"attention needs q, k and v in one dtype, not {q.dtype}, {k.dtype} and {v.dtype}.")
+    check_floats("attention", q=q, k=k, v=v)
+    if positions is not None and positions.dtype == torch.bool:
+        raise UserError("attention takes no mask; pass positions, which count from 0 in each document.")
     if positions is not None and positions.shape != q.shape[:2] and positions.shape != (1, q.shape[1]):
         raise UserError(f"attention needs positions of shape {tuple(q.shape[:2])}, not {tuple(positions.shape)}.")
     if window is not None and window < 1:

@@ -8,7 +8,7 @@ from torch import Tensor
 from lamella.errors import UserError
 from lamella.kernels import spmd_rules
 from lamella.kernels.backend import wants_triton
-from lamella.kernels.operators import autocast, operator, refuse_second_derivative
+from lamella.kernels.operators import autocast, check_floats, operator, refuse_second_derivative
 from lamella.spmd import with_rule
 
 # Gradients trade a bit of precision for range.
@@ -24,11 +24,14 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     A scale comes from its tensor's current peak, so there is no state. A CPU rounds alike and multiplies in fp32.
     """
     x, weight = autocast(x), autocast(weight)
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or x.dtype != weight.dtype:
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:] or weight.numel() == 0:
         raise UserError(
-            "fp8_linear needs x as [..., inputs] and weight as [outputs, inputs] in one dtype, not "
-            f"{tuple(x.shape)} {x.dtype} and {tuple(weight.shape)} {weight.dtype}."
+            "fp8_linear needs x as [..., inputs] and weight as [outputs, inputs], not "
+            f"{tuple(x.shape)} and {tuple(weight.shape)}."
         )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise UserError(f"fp8_linear needs a bias of shape ({weight.shape[0]},), not {tuple(bias.shape)}.")
+    check_floats("fp8_linear", x=x, weight=weight)
     check_weight(weight)
     if x.is_cuda and (torch.version.hip is not None or torch.cuda.get_device_capability(x.device) < (8, 9)):
         raise UserError("fp8 needs an NVIDIA GPU of the Ada or Hopper generation or newer; train in bf16 instead.")

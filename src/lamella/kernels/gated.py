@@ -9,18 +9,16 @@ from torch import Tensor
 from lamella.errors import UserError
 from lamella.kernels import spmd_rules
 from lamella.kernels.backend import wants_triton
-from lamella.kernels.operators import operator, refuse_second_derivative, widen
+from lamella.kernels.operators import check_floats, operator, refuse_second_derivative, widen
 from lamella.spmd import with_rule
 
 
 @with_rule(spmd_rules.silu_mul)
 def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`, computed in fp32 and rounded once. Only the operands are kept for the backward pass."""
-    if (gate.shape, gate.dtype, gate.device) != (up.shape, up.dtype, up.device) or not gate.is_floating_point():
-        raise UserError(
-            "silu_mul needs two floating-point tensors of one shape, dtype and device, but gate is "
-            f"{tuple(gate.shape)} {gate.dtype} on {gate.device} and up is {tuple(up.shape)} {up.dtype} on {up.device}."
-        )
+    if gate.shape != up.shape:
+        raise UserError(f"silu_mul needs one shape, but gate is {tuple(gate.shape)} and up is {tuple(up.shape)}.")
+    check_floats("silu_mul", gate=gate, up=up)
     if wants_triton(gate):
         # torch.compile cannot pass one tensor to a Function twice.
         return SiluMul.apply(gate.contiguous(), (up.view_as(up) if up is gate else up).contiguous())
@@ -32,6 +30,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
     """`silu_mul` over a last dimension that interleaves its operands: g0, u0, g1, u1, ..."""
     if gate_up.ndim == 0 or gate_up.shape[-1] % 2:
         raise UserError(f"swiglu needs a last dimension of gate and up pairs, but the shape is {tuple(gate_up.shape)}.")
+    check_floats("swiglu", gate_up=gate_up)
     if wants_triton(gate_up):
         return Swiglu.apply(gate_up.contiguous())
     return silu_mul(*gate_up.unflatten(-1, (gate_up.shape[-1] // 2, 2)).unbind(-1))
@@ -62,6 +61,7 @@ class Swiglu(torch.autograd.Function):
 
 
 def _new_output(gate: Tensor, up: Tensor | None) -> Tensor:
+    """Here and below, without `up`, `gate` holds both operands interleaved."""
     return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2) if up is None else gate.shape)
 
 

@@ -61,12 +61,8 @@ def grouped_mlp(x: Tensor, gate_up: Tensor, down: Tensor, scales: Tensor, routes
 
 
 def _require_fit(shape: tuple[int, ...], dtype: torch.dtype, weight: Tensor, routes: Routes) -> None:
-    if weight.ndim != 3 or (*shape, len(routes.ends), dtype) != (
-        routes.rows,
-        weight.shape[2],
-        len(weight),
-        weight.dtype,
-    ):
+    fits = weight.ndim == 3 and len(weight) == len(routes.ends) and tuple(shape) == (routes.rows, weight.shape[2])
+    if not fits or dtype != weight.dtype:
         raise UserError(
             f"A grouped product over these routes needs [{routes.rows}, inputs] and [{len(routes.ends)}, outputs, "
             f"inputs] of one dtype, not {list(shape)} {dtype} and {list(weight.shape)} {weight.dtype}."

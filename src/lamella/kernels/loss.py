@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from lamella.errors import UserError
 from lamella.kernels import spmd_rules
 from lamella.kernels.loss_chunks import IGNORED, TILE, head_loss, scaled_cat
-from lamella.kernels.operators import autocast, refuse_second_derivative
+from lamella.kernels.operators import autocast, check_floats, refuse_second_derivative
 from lamella.spmd import with_rule
 
 GPU_CHUNK_BYTES, CPU_CHUNK_BYTES = 448 << 20, 96 << 20
@@ -23,8 +23,8 @@ def linear_cross_entropy(
     weight: Tensor,
     targets: Tensor,
     token_weights: Tensor | None = None,
-    max_targets: int | None = None,
     *,
+    max_targets: int | None = None,
     chunk_tokens: int | None = None,
     vocab_group: ProcessGroup | None = None,
     vocab_start: int = 0,
@@ -58,8 +58,8 @@ def linear_log_probs(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
-    max_targets: int | None = None,
     *,
+    max_targets: int | None = None,
     chunk_tokens: int | None = None,
     vocab_group: ProcessGroup | None = None,
     vocab_start: int = 0,
@@ -80,13 +80,12 @@ def default_chunk_tokens(vocab: int, dtype: torch.dtype, on_cpu: bool) -> int:
 
 
 def _check(hidden: Tensor, weight: Tensor, targets: Tensor, token_weights: Tensor | None) -> None:
-    if weight.ndim != 2 or hidden.shape != (*targets.shape, weight.shape[1]) or weight.shape[0] == 0:
+    if weight.ndim != 2 or hidden.shape != (*targets.shape, weight.shape[1]) or weight.numel() == 0:
         raise UserError(
             "The loss needs hidden as [..., d], weight as [vocab, d] and targets as [...], not "
             f"{tuple(hidden.shape)}, {tuple(weight.shape)} and {tuple(targets.shape)}."
         )
-    if hidden.dtype != weight.dtype:
-        raise UserError(f"hidden is {hidden.dtype} but weight is {weight.dtype}; cast one, or use torch.autocast.")
+    check_floats("The loss", hidden=hidden, weight=weight)
     if targets.dtype not in (torch.int64, torch.int32):
         raise UserError(f"The targets are token ids, so they must be int64 or int32, not {targets.dtype}.")
     if token_weights is not None and token_weights.shape != targets.shape:

@@ -10,7 +10,7 @@ from lamella.errors import UserError
 from lamella.kernels import spmd_rules
 from lamella.kernels.backend import wants_triton
 from lamella.kernels.gated import swiglu
-from lamella.kernels.operators import autocast, operator, refuse_second_derivative
+from lamella.kernels.operators import autocast, check_floats, operator, refuse_second_derivative
 from lamella.spmd import with_rule
 
 
@@ -21,13 +21,13 @@ def gated_mlp(x: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> Tensor:
     On a GPU the activation is not kept for the backward pass, and on Hopper it is made inside the products.
     """
     x, gate_up_weight, down_weight = autocast(x), autocast(gate_up_weight), autocast(down_weight)
-    if down_weight.ndim != 2 or gate_up_weight.shape != (2 * down_weight.shape[1], *x.shape[-1:]):
+    inputs = x.shape[-1] if x.ndim else 0
+    if inputs == 0 or down_weight.ndim != 2 or gate_up_weight.shape != (2 * down_weight.shape[1], inputs):
         raise UserError(
             "gated_mlp needs x as [..., inputs], gate_up_weight as [2 * width, inputs] and down_weight as "
             f"[outputs, width], not {tuple(x.shape)}, {tuple(gate_up_weight.shape)} and {tuple(down_weight.shape)}."
         )
-    if not x.dtype == gate_up_weight.dtype == down_weight.dtype:
-        raise UserError(f"gated_mlp needs one dtype, not {x.dtype}, {gate_up_weight.dtype} and {down_weight.dtype}.")
+    check_floats("gated_mlp", x=x, gate_up_weight=gate_up_weight, down_weight=down_weight)
     if not wants_triton(x):
         return F.linear(swiglu(F.linear(x, gate_up_weight)), down_weight)
     out = GatedMlp.apply(x.reshape(-1, x.shape[-1]), gate_up_weight, down_weight)

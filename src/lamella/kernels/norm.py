@@ -39,16 +39,19 @@ _opaque_sum.register_fake(lambda tensors: tensors[0].new_empty((), dtype=torch.f
 
 
 @torch.no_grad()
-def sum_of_squares(tensors: Iterable[Tensor]) -> Tensor:
+def sum_of_squares(tensors: Tensor | Iterable[Tensor]) -> Tensor:
     """The sum of the squares of all elements, as a 0-dim float32 tensor that is the same from run to run.
 
     A GPU reads all tensors of a dtype in one launch. The result is not differentiable.
     """
-    tensors = list(tensors)
+    tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     if not tensors:
         return torch.zeros((), dtype=torch.float32)
     if torch.compiler.is_compiling():
         return _opaque_sum(tensors)
-    if any(hasattr(kind, "to_local") for kind in set(map(type, tensors))):
+    kinds = set(map(type, tensors))
+    if type(None) in kinds:
+        raise UserError("sum_of_squares was given None; leave out the parameters that have no gradient.")
+    if any(hasattr(kind, "to_local") for kind in kinds):
         raise UserError("sum_of_squares takes plain tensors; pass each DTensor's to_local() and sum over its shards.")
     return _sum_of_squares(tensors)

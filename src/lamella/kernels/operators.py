@@ -35,6 +35,14 @@ def operator(fake: Callable[..., Any]) -> Callable[[Function], Function]:
     return define
 
 
+def check_floats(name: str, **operands: Tensor) -> None:
+    """A kernel reads raw memory, so it would make nonsense of what PyTorch refuses or promotes."""
+    first, *others = list(operands.values())
+    if not first.is_floating_point() or any(x.dtype != first.dtype or x.device != first.device for x in others):
+        found = ", ".join(f"{label} is {x.dtype} on {x.device}" for label, x in operands.items())
+        raise UserError(f"{name} needs one floating-point dtype and device, but {found}; use .to() or torch.autocast.")
+
+
 def refuse_second_derivative(name: str) -> None:
     """Call first in a backward pass that autograd cannot see into.
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from lamella.errors import UserError
 from lamella.kernels import spmd_rules
 from lamella.kernels.backend import wants_triton
-from lamella.kernels.operators import operator, refuse_second_derivative, widen
+from lamella.kernels.operators import check_floats, operator, refuse_second_derivative, widen
 from lamella.spmd import with_rule
 
 
@@ -40,11 +40,12 @@ def split_rope(
 
 
 def _check(qkv: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor | None, k_weight: Tensor | None) -> None:
-    if qkv.ndim != 5 or qkv.shape[3] < 3 or qkv.shape[4] % 2:
+    if qkv.ndim != 5 or qkv.shape[3] < 3 or qkv.shape[4] % 2 or qkv.shape[2] == 0 or qkv.shape[4] == 0:
         raise UserError(
             "split_rope needs qkv as [rows, length, kv_heads, group + 2, head_dim] with an even head_dim, "
             f"not {tuple(qkv.shape)}."
         )
+    check_floats("split_rope", qkv=qkv)
     rows, length, _, _, head_dim = qkv.shape
     for x in (cos, sin):
         if x.shape[1:] != (length, head_dim // 2) or (x.shape[0] != rows and x.shape[0] != 1):

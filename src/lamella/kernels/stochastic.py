@@ -81,7 +81,7 @@ _opaque_copy = torch.library.custom_op("lamella::copy_stochastic_", _copy, mutat
 
 @torch.no_grad()
 @with_rule(spmd_rules.copy_stochastic_)
-def copy_stochastic_(target: Tensor, source: Tensor, seed: int = 0) -> Tensor:
+def copy_stochastic_(target: Tensor, source: Tensor, *, seed: int = 0) -> Tensor:
     """Copy float32 `source` into bfloat16 `target`, rounding each element up or down at random, without bias.
 
     The noise depends only on `seed` and the element's position, so pass a new seed with each call. NaN and
