@@ -114,7 +114,7 @@ def test_master_weights_take_float32_gradients_and_follow_float32(device):
 def test_a_scale_that_is_not_finite_skips_the_step(make, device):
     results = []
     for scales in ([1.0, 0.5], [math.nan, 1.0, math.inf, 0.5]):
-        params = parameters(device, BF16, shapes=[(40, 64), (3,)])
+        params = parameters(device, BF16, shapes=[(12, 16), (3,)])
         optimizer = make(params, state_dtype=BF16)
         for scale in scales:
             set_grads(params, 0, factor=1 if math.isfinite(scale) else math.nan)

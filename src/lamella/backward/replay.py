@@ -17,6 +17,7 @@ from lamella.kernels.backend import current_backend, use_backend
 # BatchNorm writes its statistics without telling autograd, so buffers up to this size are copied on every call.
 _SMALL_BUFFER = 1 << 16
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_IMMUTABLE = frozenset([bool, int, float, str, tuple, type(None)])
 _FORWARD_HOOKS = [key for key in _MODULE_INTERNALS if key.startswith("_forward_")]
 
 
@@ -65,7 +66,8 @@ class Conditions:
         parameters = module._parameters.items()
         self._weights += [_Weight(module, key, p, p.requires_grad) for key, p in parameters if p is not None]
         now = vars(module)
-        own = {key: self._as_it_stands(f"{prefix}.{key}", now[key]) for key in now.keys() - _MODULE_INTERNALS}
+        mutable = (key for key in now.keys() - _MODULE_INTERNALS if type(now[key]) not in _IMMUTABLE)
+        own = {key: self._as_it_stands(f"{prefix}.{key}", now[key]) for key in mutable}
         buffers = {key: self._as_it_stands(f"{prefix}.{key}", buffer) for key, buffer in module._buffers.items()}
         return now | own | {key: now[key].copy() for key in _FORWARD_HOOKS} | {"_buffers": buffers}
 

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from numbers import Real
 from typing import Any, Literal, NamedTuple, Protocol, get_args
 from weakref import WeakValueDictionary
 
@@ -217,7 +216,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
         _refuse_unsupported(options)
         for key in _LIMITS.keys() & self.defaults.keys():
             values = options[key] if key == "betas" else [options[key]]
-            if not all(isinstance(value, Real | Tensor) and 0 <= value < _LIMITS[key] for value in values):
+            if not all(not isinstance(value, str | None) and 0 <= value < _LIMITS[key] for value in values):
                 raise UserError(f"`{key}` must be a number, at least 0 and below {_LIMITS[key]}, not {options[key]!r}.")
         for key, choices in _CHOICES.items():
             if options[key] not in choices:
