@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -52,6 +53,12 @@ def test_train_eval_export_and_report(lamella, tmp_path, monkeypatch):
     torch.testing.assert_close(again.state_dict(), trained.state_dict(), rtol=0, atol=0)
     assert lamella("report .")[1] == "report.html\n"
 
+    (tmp_path / "model").rename(tmp_path / "moved")
+    tiny_model(tmp_path / "other", num_hidden_layers=1)
+    assert "--model" in lamella("export . --out ../third")[2]
+    assert "another config" in lamella("export . --out ../third --model ../other")[2]
+    assert lamella("export . --out ../third --model ../moved")[0] == 0
+
 
 def test_a_flag_wins_over_the_file_and_the_resolved_config_resumes(lamella, tmp_path):
     (tmp_path / "run.yaml").write_text("model: model\ndata: chats.jsonl\nout: run\nsteps: 2\nlr: 1e-3\nbatch-size: 2\n")
@@ -63,6 +70,10 @@ def test_a_flag_wins_over_the_file_and_the_resolved_config_resumes(lamella, tmp_
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["lr"] == 1e-5
     assert [record["lr"] for record in read_jsonl("run/metrics.jsonl")] == [1e-5] * 3
     assert lamella("train run.yaml --epochs 1 --out other")[0] == 0
+
+    shutil.copytree("run", "copy")
+    assert lamella("train copy/config.yaml --steps 4")[0] == 0
+    assert [len(read_jsonl(f"{name}/metrics.jsonl")) for name in ("run", "copy")] == [3, 4]
 
 
 def test_a_file_can_name_the_users_own_objects(lamella, tmp_path):

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from datetime import date
 from functools import partial
 
 import pytest
@@ -25,7 +26,7 @@ from tests.loop.runs import (
     trajectory,
 )
 from tests.support.ranks import run_ranks
-from tests.support.tiny import chat_rows, read_jsonl, tiny_model, write_jsonl
+from tests.support.tiny import CHAT_TEMPLATE, chat_rows, read_jsonl, tiny_model, write_jsonl
 
 
 @pytest.fixture(scope="module")
@@ -186,3 +187,12 @@ def test_a_checkpoint_is_exported_by_one_process(tmp_path, files, saved_sharded)
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5) and losses[0] < losses[2] - 0.1
     assert len(read_jsonl(saved_sharded / "metrics.jsonl")) == 3
+
+
+def test_a_template_that_shows_the_date_resumes_on_another_day_and_machine(files, tmp_path, monkeypatch):
+    template = tmp_path / "dated.jinja"
+    template.write_text("{{ strftime_now('%d') }}" + CHAT_TEMPLATE)
+    for day in (1, 2):
+        monkeypatch.setenv("LAMELLA_CACHE", str(tmp_path / f"cache {day}"))
+        monkeypatch.setattr("lamella.data.store.date", type("Clock", (), {"today": partial(date, 2030, 5, day)}))
+        assert list(chat(files, tmp_path / "run", chat_template=str(template), steps=day).steps()) == [day]

@@ -2,6 +2,8 @@ import copy
 import itertools
 import math
 
+import pandas
+import pyarrow
 import pytest
 import torch
 import torch.nn.functional as F
@@ -401,6 +403,13 @@ def test_check_follows_the_policy_and_the_microbatches():
     assert lamella.check(drifting, points(), squared_error).ok
     assert not lamella.check(drifting, points(), squared_error, policy="recompute").ok
     assert not lamella.check(Net, points(), mean_error, micro_batch_size=1).ok
+
+
+def test_a_data_frame_is_its_rows(model):
+    rows = [{"prompt": word, "completion": word.upper()} for word in ("one", "two", "three")]
+    expected = lamella.evaluate(model, rows, quiet=True)
+    for table in (pandas.DataFrame(rows), pyarrow.Table.from_pylist(rows)):
+        assert lamella.evaluate(model, table, quiet=True) == expected
 
 
 def test_fp8_changes_the_gradient_a_little(model, tmp_path):

@@ -50,7 +50,7 @@ def test_a_score_head_loads_as_a_sequence_classifier(tmp_path):
     source = tiny_model(tmp_path / "source", tie_word_embeddings=True)
     model = Decoder(load_decoder(source).config, nn.Linear(32, 3, bias=False))
     config = {"architectures": ["LlamaForSequenceClassification"], "id2label": dict(enumerate("abc"))}
-    export_model(tmp_path / "out", model, decoder_mapper(model.config, "score"), source=source, config=config)
+    export_model(tmp_path / "out", model, decoder_mapper(model.config, head="score"), source=source, config=config)
     peer = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(model(IDS)[:, -1], peer(IDS).logits, rtol=1e-4, atol=1e-5)
 

@@ -76,7 +76,10 @@ def test_other_spellings_of_the_same_weights(tmp_path, edit):
 
 def test_a_new_head_may_be_absent_only_if_optional(tmp_path):
     expected = load_decoder(tiny_model(tmp_path))
-    model, mapper = Decoder(expected.config, nn.Linear(32, 3, bias=False)), decoder_mapper(expected.config, "score")
+    model, mapper = (
+        Decoder(expected.config, nn.Linear(32, 3, bias=False)),
+        decoder_mapper(expected.config, head="score"),
+    )
     with pytest.raises(UserError, match=r"lacks score\.weight"):
         load_weights(model, tmp_path, mapper)
     assert load_weights(model, tmp_path, mapper, optional=["head.*"]) == ["head.weight"]

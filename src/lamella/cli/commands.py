@@ -46,6 +46,8 @@ class ExportFlags:
     """The folder to write."""
     step: Annotated[int | None, tyro.conf.arg(metavar="N", help_behavior_hint="")] = None
     """Which checkpoint. By default the last whole one."""
+    model: Annotated[str | None, tyro.conf.arg(metavar="MODEL", help_behavior_hint="")] = None
+    """Where the model that the run began from is now, if it has moved."""
 
 
 @dataclass
@@ -115,7 +117,7 @@ def run_check(invocation: Invocation) -> None:
 
 def run_export(invocation: Invocation) -> None:
     flags = invocation.flags(ExportFlags)
-    lamella.export_run(flags.run, flags.out, step=flags.step)
+    lamella.export_run(flags.run, flags.out, step=flags.step, model=flags.model)
     print(flags.out)
 
 

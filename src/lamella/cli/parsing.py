@@ -38,9 +38,7 @@ class Invocation:
         values: dict[str, Any] = {}
         arguments = self.arguments
         if arguments and not arguments[0].startswith("-"):
-            values, arguments = read_yaml(Path(arguments[0])), arguments[1:]
-            if "json" in values:
-                values["as_json"] = values.pop("json")  # pydantic has taken the plain name.
+            values, arguments = _read_file(Path(arguments[0])), arguments[1:]
         fields = (RunConfig.model_fields if about_training else {}) | kind.model_fields
         idle = fields.keys() - about_training if about_training else set()
         if {"-h", "--help"} & {*arguments}:
@@ -71,6 +69,19 @@ class Invocation:
         )
         values = (item for group in vars(found).values() for item in vars(group).items())
         return {name: value for name, value in values if value is not None}
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    values = read_yaml(path)
+    if "json" in values:
+        values["as_json"] = values.pop("json")  # pydantic has taken the plain name.
+    if path.name == "config.yaml" and "out" in values:
+        from lamella.state.run_folder import is_run
+
+        # The record of a run that was copied or moved stands for the folder that it is in, not for the original.
+        if is_run(path.parent):
+            values["out"] = path.parent
+    return values
 
 
 def _flag(name: str, field: FieldInfo) -> tuple[str, Any, Any]:

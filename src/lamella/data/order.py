@@ -22,7 +22,7 @@ class Order:
     """
 
     def __init__(
-        self, row_count: int, batch_size: int, seed: int = 0, shuffle: bool = True, lengths: np.ndarray | None = None
+        self, row_count: int, batch_size: int, seed: int = 0, *, shuffle: bool = True, lengths: np.ndarray | None = None
     ) -> None:
         if row_count < 1:
             raise UserError("The data set is empty. Give it at least one row.")

@@ -10,7 +10,7 @@ from lamella.loop.job import Job
 
 _FEW_STEPS = 10
 _OF_OUR_OPTIMIZERS = ("lr", "weight_decay", "groups", "state_dtype", "rounding", "master_weights")
-_OF_FILES = ("seq_len", "columns", "skip_bad_rows", "encoding", "mix")
+_OF_FILES = ("seq_len", "columns", "skip_bad_rows", "encoding", "template_date", "mix")
 
 
 def advise(job: Job[RunConfig], engine: Engine, total_steps: int) -> None:

@@ -78,9 +78,8 @@ class Engine:
         self.task.start(self, job.datasets)
 
     def feed(self, dataset: Any, *, shuffle: bool) -> Feed:
-        order = Order(
-            len(dataset), self.config.batch_size, self.config.seed, shuffle, getattr(dataset, "lengths", None)
-        )
+        lengths = getattr(dataset, "lengths", None)
+        order = Order(len(dataset), self.config.batch_size, self.config.seed, shuffle=shuffle, lengths=lengths)
         return Feed(
             dataset=dataset,
             order=order,

@@ -41,6 +41,7 @@ TASKS: dict[str, Callable[[Any], Task]] = {
 _SINGLE_OBJECTS = ("model", "task", "optimizer", "schedule")
 _LISTED_OBJECTS = ("trackers", "passes")
 _DATA_OBJECTS = ("data", "eval_data")
+_TABLE_PACKAGES = ("datasets", "pyarrow", "pandas", "polars")
 
 
 class Job(Generic[Config]):
@@ -211,7 +212,8 @@ def _data(value: Any) -> Any:
 
 def _is_tokenized_by_us(data: Any) -> bool:
     """Whether this is files or rows of text, as opposed to a data set whose items the model can take."""
-    if isinstance(data, str | os.PathLike) or type(data).__module__.startswith("datasets."):
+    # `datasets` objects, Arrow tables and data frames are known by their package, so that none has to be imported.
+    if isinstance(data, str | os.PathLike) or type(data).__module__.partition(".")[0] in _TABLE_PACKAGES:
         return True
     if isinstance(data, Sequence) and len(data):
         row = data[0]

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from lamella.loop.config import RunConfig, flag
+from lamella.loop.config import RunConfig, flag, read_yaml
 from lamella.loop.engine import Engine
 from lamella.loop.job import Job
-from lamella.state import Checkpoints, RunFolder, model_state
+from lamella.state import Checkpoints, model_state
+from lamella.state.run_folder import RunFolder, is_run
 
 _SECONDS_BETWEEN_SAVES = 30 * 60
 # With another value of one of these, the steps already taken would belong to a different run.
@@ -24,6 +26,12 @@ def identity(job: Job[RunConfig]) -> dict[str, Any]:
         "options": {name: getattr(job.config, name) for name in _FIXED_OPTIONS} | {"task": task},
         "classes": getattr(dataset, "label_names", None) or None,
     }
+
+
+def recorded_options(out: Path) -> dict[str, Any]:
+    """The options with which the run in `out` was last started; none if there is no such run."""
+    config = RunFolder(out).config
+    return read_yaml(config) if is_run(config.parent) and config.exists() else {}
 
 
 def describe_resume(step: int, total_steps: int, recorded: Mapping[str, Any], options: Mapping[str, Any]) -> str:

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lamella.data import TokenRows
 from lamella.errors import UserError
 from lamella.loop import events
 from lamella.loop.advice import advise
 from lamella.loop.batches import Share, mean_context
-from lamella.loop.config import RunConfig, read_yaml
+from lamella.loop.config import RunConfig
 from lamella.loop.engine import Engine
 from lamella.loop.garbage import controlled_gc
 from lamella.loop.job import Job
@@ -23,11 +24,12 @@ from lamella.loop.monitoring.journal import Journal, Record
 from lamella.loop.monitoring.profiling import scheduled_profiler
 from lamella.loop.monitoring.progress import Progress
 from lamella.loop.monitoring.trackers import Trackers
-from lamella.loop.recovery import Recovery, describe_resume, identity
+from lamella.loop.recovery import Recovery, describe_resume, identity, recorded_options
 from lamella.loop.release import parked_on_host
 from lamella.loop.signals import deferred_signals
 from lamella.loop.update import Update
-from lamella.state import Checkpoints, RunFolder
+from lamella.state import Checkpoints
+from lamella.state.run_folder import RunFolder
 
 E = TypeVar("E", bound=events.Event)
 
@@ -44,7 +46,10 @@ class Trainer:
     """The model and its mesh, once the run has started."""
 
     def __init__(self, model: Any, data: Any, task: Any = None, *, out: Any, **options: Any) -> None:
-        self._job = Job(RunConfig, {"model": model, "data": data, "task": task, "out": out, **options})
+        options |= {"model": model, "data": data, "task": task, "out": out}
+        # A chat template that shows the date must give the same tokens when the run resumes on a later day.
+        first_day = recorded_options(Job(RunConfig, options).config.out).get("template_date")
+        self._job = Job(RunConfig, options | {"template_date": options.get("template_date") or first_day})
         self.config = self._job.config
         self._handlers: list[tuple[type[events.Event], Callable[[Any], object]]] = []
 
@@ -154,10 +159,12 @@ class Trainer:
         self._feed = self.engine.feed(job.datasets[0], shuffle=True)
         self._update = Update(job, self.engine, self.total_steps)
         resolved = config.portable() | {"lr": self._update.peak_lr}
+        if isinstance(job.datasets[0], TokenRows):
+            resolved["template_date"] = job.datasets[0].fingerprint["template_date"]
         self._recovery = Recovery(config, self._folder, self._checkpoints, self.engine, self.optimizer)
         reached = self._recovery.restore()
         # A run that has no step left keeps the record of the options that it was trained with.
-        recorded = read_yaml(self._folder.config) if reached and self._folder.config.exists() else resolved
+        recorded = recorded_options(config.out) or resolved
         self._folder.begin(reached, recorded if reached == self.total_steps else resolved)
 
         self._progress = stack.enter_context(Progress(self.total_steps, reached + 1, mesh.is_main and not config.quiet))

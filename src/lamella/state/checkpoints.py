@@ -199,7 +199,7 @@ class CheckpointWeights(LazyTensors):
         self.identity: dict[str, Any] = stored.record["identity"]
 
 
-def read_checkpoint(folder: Path | str, step: int | None = None) -> CheckpointWeights:
+def read_checkpoint(folder: Path | str, *, step: int | None = None) -> CheckpointWeights:
     """The weights at `step`, or in the newest whole checkpoint, with its `step` and `identity`. Nothing is written.
 
     `folder` is a run's folder, a folder of checkpoints, or one checkpoint.

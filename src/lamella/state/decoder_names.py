@@ -17,7 +17,7 @@ _QWEN_EXPERTS, _MIXTRAL_EXPERTS = (
 )
 
 
-def decoder_mapper(config: DecoderConfig, head: Literal["language", "score"] | None = "language") -> Mapper:
+def decoder_mapper(config: DecoderConfig, *, head: Literal["language", "score"] | None = "language") -> Mapper:
     """Hugging Face names to those of a `Decoder` with the given head. Any other stored head is left unread."""
     tied = config.tied and head == "language"
     parts = [rename(_EMBEDDING, "embed.weight"), rename("model.norm.weight", "norm.weight")]

@@ -18,7 +18,6 @@ from transformers.core_model_loading import (
 
 from lamella.state.mappers import Mapper, Rule, drop, rename
 from lamella.state.weights import model_state, ties
-from lamella.state.weights import tied_names as tied_names
 
 # What old releases of transformers stored, though it follows from the config.
 _DERIVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$")

@@ -77,16 +77,12 @@ class OwnDecoder:
         config = self.config
         with torch.device("meta"):
             if rows == "classify":
-                head = nn.Linear(config.hidden_size, classes, bias=False)
-                model, mapper, kind = (
-                    Decoder(config, head),
-                    decoder_mapper(config, "score"),
-                    "ForSequenceClassification",
-                )
+                model = Decoder(config, nn.Linear(config.hidden_size, classes, bias=False))
+                kind, mapper = "ForSequenceClassification", decoder_mapper(config, head="score")
             elif rows == "embed":
-                model, mapper, kind = Decoder(config, nn.Identity()), decoder_mapper(config, None), "Model"
+                kind, model, mapper = "Model", Decoder(config, nn.Identity()), decoder_mapper(config, head=None)
             else:
-                model, mapper, kind = Decoder(config), decoder_mapper(config), "ForCausalLM"
+                kind, model, mapper = "ForCausalLM", Decoder(config), decoder_mapper(config)
         language = kind == "ForCausalLM"
         return model.to(dtype), Naming(
             class_name=self._family + kind,

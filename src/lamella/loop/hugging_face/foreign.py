@@ -25,7 +25,8 @@ from lamella.models.foreign import TransformersModel, empty_parameters, initial_
 from lamella.models.probe import probe
 from lamella.parallel import Plan
 from lamella.state import Mapper
-from lamella.state.foreign_names import reading_mapper, tied_names, writing_mapper
+from lamella.state.foreign_names import reading_mapper, writing_mapper
+from lamella.state.weights import tied_names
 
 # Entries of a config that say where it came from, and not what the model computes.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "dtype", "use_cache")
