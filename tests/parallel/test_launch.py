@@ -1,6 +1,5 @@
 """`launch` on real processes."""
 
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -15,14 +14,15 @@ import torch
 
 from lamella.errors import UserError
 from lamella.loop.signals import deferred_signals
-from lamella.parallel import Layout, Mesh, launch
+from lamella.parallel import Layout, Mesh, launch, launcher
+from tests.support.ranks import living_ranks, wait_until
 
 
-def wait_until(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def describe_rank(tensor):
@@ -53,14 +53,16 @@ class Unpicklable(Exception):
 
 def fail_on_last(kind):
     mesh = Mesh.start(Layout(dp=2), "cpu")
+    pids = mesh.gather(os.getpid())
     if mesh.rank == 0:
         mesh.barrier()
     mesh.close()
-    time.sleep(0.5)  # Rank 0 loses its connection and reports first.
+    wait_until(lambda: has_ended(pids[0]))  # Rank 0 loses its connection and reports first.
     raise {"user": UserError("Mend this."), "bug": KeyError("lost"), "odd": Unpicklable(1, 2)}[kind]
 
 
-def test_the_first_cause_is_raised_and_not_the_broken_connection(capfd):
+def test_the_first_cause_is_raised_and_not_the_broken_connection(capfd, monkeypatch):
+    monkeypatch.setattr(launcher, "_SECONDS_TO_FAIL", 300)
     with pytest.raises(UserError, match=r"^Mend this\.$"):
         launch(fail_on_last, 2, "user")
     with pytest.raises(KeyError, match=r"(?s)lost.*On rank 1.*fail_on_last"):
@@ -68,39 +70,46 @@ def test_the_first_cause_is_raised_and_not_the_broken_connection(capfd):
     with pytest.raises(RuntimeError, match="Unpicklable: 1 and 2"):
         launch(fail_on_last, 2, "odd")
     assert "Traceback" not in capfd.readouterr().err
-    assert not multiprocessing.active_children()
+    assert not living_ranks()
 
 
 def exit_or_sleep():
     if os.environ["RANK"] == "1":
         os._exit(3)
-    time.sleep(600)
+    time.sleep(3600)
 
 
-def test_a_rank_that_exits_ends_one_that_would_never_notice():
+def test_a_rank_that_exits_ends_one_that_would_never_notice(monkeypatch):
+    monkeypatch.setattr(launcher, "_SECONDS_TO_FAIL", 0)
     with pytest.raises(ChildProcessError, match="Rank 1 exited with code 3"):
         launch(exit_or_sleep, 2)
-    assert not multiprocessing.active_children()
+    assert not living_ranks()
 
 
 def save_when_asked(folder):
     rank = int(os.environ["RANK"])
     with deferred_signals(impatient=False) as signals:
+        Path(folder, f"pid {rank}").write_text(str(os.getpid()))
         Path(folder, f"ready {rank}").touch()
         wait_until(lambda: any(signals()))
-        time.sleep(rank * 0.5)
+        if rank == 1:
+            wait_until(lambda: has_ended(int(Path(folder, "pid 0").read_text())))
         Path(folder, f"saved {rank}").touch()
         raise KeyboardInterrupt if signals()[0] else SystemExit(143)
 
 
 def sleep_unprepared(folder):
     Path(folder, f"ready {os.environ['RANK']}").touch()
-    time.sleep(600)
+    time.sleep(3600)
 
 
 def never_stop(folder):
-    with deferred_signals(impatient=False):
-        sleep_unprepared(folder)
+    rank = os.environ["RANK"]
+    with deferred_signals(impatient=False) as signals:
+        Path(folder, f"ready {rank}").touch()
+        wait_until(lambda: any(signals()))
+        Path(folder, f"asked {rank}").touch()
+        time.sleep(3600)
 
 
 @pytest.mark.parametrize(
@@ -115,10 +124,10 @@ def never_stop(folder):
 )
 def test_signals_reach_the_ranks_and_come_back_as_exceptions(tmp_path, function, signals, saves):
     def send():
-        wait_until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
-        for number in signals:
+        # Two signals would count as one if the second came before the first was handled.
+        for number, state in zip(signals, ["ready", "asked"], strict=False):
+            wait_until(lambda state=state: len(list(tmp_path.glob(f"{state} *"))) == 2)
             os.kill(os.getpid(), number)
-            time.sleep(1)
 
     before = signal.getsignal(signal.SIGTERM)
     threading.Thread(target=send, daemon=True).start()
@@ -126,7 +135,7 @@ def test_signals_reach_the_ranks_and_come_back_as_exceptions(tmp_path, function,
         launch(function, 2, tmp_path)
     assert getattr(caught.value, "code", 143) == 143
     assert len(list(tmp_path.glob("saved*"))) == saves
-    assert signal.getsignal(signal.SIGTERM) == before and not multiprocessing.active_children()
+    assert signal.getsignal(signal.SIGTERM) == before and not living_ranks()
 
 
 def a_lambda():
@@ -170,13 +179,6 @@ if __name__ == "__main__":
 """
 
 
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def test_a_script_is_told_its_mistakes_and_its_ranks_die_with_it(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     with subprocess.Popen([sys.executable, "script.py"], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as parent:
@@ -186,7 +188,7 @@ def test_a_script_is_told_its_mistakes_and_its_ranks_die_with_it(tmp_path):
             parent.kill()
         pids = [int(path.stem) for path in tmp_path.glob("*.pid")]
         assert len(pids) == 2
-        wait_until(lambda: all(map(has_ended, pids)), seconds=60)
+        wait_until(lambda: all(map(has_ended, pids)))
         unguarded, hidden = parent.stdout.read().splitlines()
     assert "script.py" in unguarded and 'if __name__ == "__main__":' in unguarded
     assert "cannot import" in hidden and "'hidden'" in hidden

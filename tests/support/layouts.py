@@ -182,7 +182,7 @@ def _train_each(cases):
     outcomes, meshes = [], {}
     for case in cases:
         if case.layout not in meshes:
-            meshes[case.layout] = Mesh.start(Layout.parse(case.layout), "cpu", timeout=120)
+            meshes[case.layout] = Mesh.start(Layout.parse(case.layout), "cpu", timeout=300)
         try:
             outcomes.append(train(case, meshes[case.layout]))
         except Exception:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import tempfile
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -25,7 +26,20 @@ multiprocessing.set_forkserver_preload(
 )
 
 
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def living_ranks():
+    """Those of `launch`. Earlier tests may have left other children, such as the workers of a data loader."""
+    return [child for child in multiprocessing.active_children() if child.name.startswith("rank ")]
+
+
 def _rank_main(rank, world_size, folder, environment, function, args):
+    os.environ.clear()  # It is the server's, and so that of whichever test first needed one.
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
     torch.manual_seed(0)

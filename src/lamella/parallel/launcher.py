@@ -1,6 +1,7 @@
 """Starts the ranks of a job on this machine, where torchrun has not."""
 
 import io
+import math
 import multiprocessing
 import os
 import pickle
@@ -21,7 +22,7 @@ import torch
 import torch.distributed as dist
 
 from lamella.errors import UserError
-from lamella.parallel.watchdog import RankFailure, is_consequence, name_ranks
+from lamella.parallel.watchdog import ENDED_BY_WATCHDOG, RankFailure, is_consequence, name_ranks
 
 T = TypeVar("T")
 
@@ -60,7 +61,8 @@ class _Rank:
             if self.outcome is None and self.pipe.poll():
                 self.outcome = _loads(self.pipe.recv_bytes())
         if self.outcome is None and code is not None:
-            self.outcome = _Outcome(error=_death(self.index, code))
+            # A rank that dies unannounced is the first cause, but one that its watchdog ends knows the least.
+            self.outcome = _Outcome(error=_death(self.index, code), time=math.inf if code == ENDED_BY_WATCHDOG else 0)
 
 
 def launch(function: Callable[..., T], world_size: int, *args: Any) -> T:
@@ -104,7 +106,7 @@ def launch(function: Callable[..., T], world_size: int, *args: Any) -> T:
 
 def _supervise(ranks: Sequence[_Rank], signals: Sequence[int]) -> None:
     """Return when all ranks have ended, or when those that remain should be killed."""
-    forwarded, deadline = 0, float("inf")
+    forwarded, deadline = 0, math.inf
     while time.monotonic() < deadline and signals.count(signal.SIGINT) < 2:
         running = [rank for rank in ranks if rank.process.exitcode is None]
         for rank in ranks:
@@ -151,6 +153,8 @@ def _death(rank: int, code: int) -> BaseException:
             f"Each new rank imports {sys.argv[0]}, which would start the job again. Put the code that starts it under "
             '`if __name__ == "__main__":`, or run the script with torchrun.'
         )
+    if code == ENDED_BY_WATCHDOG:
+        return RankFailure(f"Rank {rank} was ended because the job had failed. It has printed the cause.")
     if -code in _STOP_SIGNALS:
         return _stop(-code)
     if code >= 0:

@@ -14,18 +14,18 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from itertools import islice
 from types import FrameType
 from typing import NamedTuple
 
 import torch.distributed as dist
 
-_SECONDS_PER_BEAT = 0.5
+_SECONDS_PER_BEAT, _SECONDS_PER_LOOK = 0.5, 0.1
 _SECONDS_OF_SILENCE = 3.0
 _SECONDS_TO_LEAVE = 10.0
+ENDED_BY_WATCHDOG = 87  # an exit code
 _FRAMES_SHOWN, _PLACES_SHOWN = 6, 3
-_TRANSPORT_ERROR = re.compile(r"gloo/transport|Connection (closed|reset) by peer|Timed out waiting \d+ms")
+_TRANSPORT_ERROR = re.compile(r"gloo/transport|Connection (closed|reset) by peer|Timed out waiting \d+ms|pair closure")
 # A rank whose innermost frame is in one of these most likely waits for others.
 _WAITING_CODE = re.compile(r"(torch[/\\](distributed|cuda|autograd)|lamella[/\\](parallel|spmd))[/\\]")
 
@@ -80,21 +80,36 @@ class Watchdog:
         self._thread.join(_SECONDS_OF_SILENCE)
 
     def _watch(self) -> None:
+        try:
+            self._watch_with_others()
+        except dist.DistError:
+            self._watch_alone()
+
+    def _watch_with_others(self) -> None:
         beat, stalls = _Beat(0, []), 0
-        with suppress(dist.DistError):
-            while not self._stopped.wait(_SECONDS_PER_BEAT):
-                before, beat = beat.seconds_there, self._next_beat(beat)
-                self._post(beat)
-                if (cause := self._cause()) is not None:
-                    if not self._stopped.wait(_SECONDS_TO_LEAVE):
-                        _say(f"Rank {self._rank} ends because the job has failed. {cause}")
-                        os._exit(1)
-                elif before <= self._timeout / 2 < beat.seconds_there:
-                    # NCCL's timeout aborts the process without a word on the culprit, so it is named beforehand.
-                    stalls += 1
-                    if self._store.add(f"stall {stalls}", 1) == 1:
-                        self._warn()
-            self._post(_Beat(beat.number + 1, []))
+        while not self._stopped.wait(_SECONDS_PER_BEAT):
+            before, beat = beat.seconds_there, self._next_beat(beat)
+            self._post(beat)
+            if (cause := self._cause()) is not None:
+                if not self._stopped.wait(_SECONDS_TO_LEAVE):
+                    self._end(cause)
+            elif before <= self._timeout / 2 < beat.seconds_there:
+                # NCCL's timeout aborts the process without a word on the culprit, so it is named beforehand.
+                stalls += 1
+                if self._store.add(f"stall {stalls}", 1) == 1:
+                    self._warn()
+        self._post(_Beat(beat.number + 1, []))
+
+    def _watch_alone(self) -> None:
+        """The store has gone with its node, so nobody can tell this rank to end. If it hangs, it has to notice."""
+        beat = _Beat(0, [])
+        while not self._stopped.wait(_SECONDS_PER_BEAT):
+            if (beat := self._next_beat(beat)).seconds_there > self._timeout:
+                self._end(f"Its store is gone, and the rank has stood at {beat.frames[-1]} for {self._timeout:g} s.")
+
+    def _end(self, cause: str) -> None:
+        _say(f"Rank {self._rank} ends because the job has failed. {cause}")
+        os._exit(ENDED_BY_WATCHDOG)
 
     def _next_beat(self, last: _Beat) -> _Beat:
         frames = self._gave_up_at or _describe(traceback.walk_stack(sys._current_frames().get(self._watched)))
@@ -119,10 +134,12 @@ class Watchdog:
         """One rank looks for the cause while the others wait for it, or for the culprit to speak up."""
         looks = self._store.add("looking", 1) == 1
         before = self._beats() if looks else []
-        deadline = time.monotonic() + _SECONDS_OF_SILENCE * (1 if looks else 2)
-        while (cause := self._cause()) is None and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return cause or self._blame(self._diagnose(before, self._beats()))
+        # Counted and not read from a clock: if the whole machine pauses, the other ranks have had no time to beat.
+        for _ in range(round(_SECONDS_OF_SILENCE * (1 if looks else 3) / _SECONDS_PER_LOOK)):
+            if (cause := self._cause()) is not None:
+                return cause
+            time.sleep(_SECONDS_PER_LOOK)
+        return self._blame(self._diagnose(before, self._beats()))
 
     def _diagnose(self, before: Sequence[_Beat], beats: Sequence[_Beat]) -> str:
         pairs = enumerate(zip(before, beats, strict=False))
@@ -172,4 +189,4 @@ def _whereabouts(beats: Sequence[_Beat]) -> str:
 
 
 def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(f"{message}\n", end="", file=sys.stderr, flush=True)  # In one write, which no other rank's can split.
