@@ -53,7 +53,6 @@ def test_a_layout_is_read_without_torch():
         ("tp=2,cp=8", {}, "the 8 attention heads do not divide by tp × cp = 16", "fsdp=2,cp=8"),
         ("pp=4", {}, "4 stages from only 2 blocks", "fsdp=2,pp=2"),
         ("pp=2", {"schedule": "zbv"}, "zbv would cut 4 stages from only 2 blocks", "fsdp=2"),
-        ("fsdp=2,tp=2", {"world_size": 8}, "it needs 4 ranks .* but the job has 8", "fsdp=4,tp=2"),
         ("dp=2,ep=2", {}, "no styles for ep", "dp=2"),
         ("dp=2,ep=4", {}, "must divide dp × fsdp = 2", "dp=2"),
     ],
@@ -66,11 +65,13 @@ def test_an_impossible_layout_is_refused_with_the_nearest_that_work(text, option
     offered = re.search(r"The nearest that do: (.*)\.$", str(error.value))[1].split(" or ")
     assert offered[0] == nearest
     for other in map(Layout.parse, offered):
-        assert other.world_size == options.get("world_size", layout.world_size)
+        assert other.world_size == layout.world_size
         check(other)
 
 
-def test_one_process_refuses_a_larger_layout():
+def test_a_layout_of_another_size_than_the_job_is_refused():
+    with last_rank_of("dp=8"), pytest.raises(UserError, match=r"needs 4 ranks .* has 8\. .* do: fsdp=4,tp=2 or"):
+        Mesh.start(Layout(fsdp=2, tp=2), "cpu")
     with pytest.raises(UserError, match=r"needs 2 ranks .* has 1"):
         Mesh.start(Layout(tp=2), "cpu")
 
@@ -91,6 +92,9 @@ def test_one_process_refuses_a_larger_layout():
         (Plan(tp={"norm": Style({"weight": P})}), "tp=2", r"a parameter is R, I or S\(dim\)"),
         (Plan(tp={"head": Style({"weight": R})}), "tp=2", "embed.weight and head.weight are one tied parameter"),
         (Plan(cp={"rope": boundary({"x": (I, S(1))})}), "cp=2", "Its arguments are positions"),
+        (Plan(tp={"blocks.*.mlp": columnwise()}), "tp=2", "but this GatedMLP has gate_up.weight"),
+        (Plan(tp={"norm": columnwise}), "tp=2", "no Style"),
+        (Plan(tp={"blocks.*.*.qkv": columnwise(), "blocks.1.*.qkv": columnwise()}), "tp=2", r"Two .* blocks\.1\."),
     ],
 )
 def test_mistakes_in_a_plan(plan, text, message):
@@ -112,6 +116,13 @@ def test_the_views_of_the_mesh():
         assert ranks("expert_fsdp") == [27, 31]
         assert ranks("data") == ranks("dp", "fsdp") == ranks("expert_dp", "expert_fsdp", "ep") == [*range(17, 32, 2)]
         assert (mesh.data_rank, mesh.data_size, mesh.group("cp")) == (7, 8, None)
+
+
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: y.sum().item(), lambda y: y.sum().detach()])
+def test_a_loss_that_cannot_be_differentiated_is_refused(finish):
+    model = ParallelModel(nn.Linear(2, 2), Plan(), Mesh.start(Layout(), "cpu"))
+    with pytest.raises(UserError, match="must be a scalar tensor that depends"):
+        model.run([Microbatch((torch.ones(2),), {}, finish)], train=True)
 
 
 def test_one_process_needs_no_group_and_keeps_the_parameters():

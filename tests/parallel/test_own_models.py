@@ -104,6 +104,30 @@ def odd():
     return randomised(Odd())
 
 
+def overwriting():
+    """On rows of vectors, a linear layer returns a view."""
+    return randomised(nn.Sequential(*(layer for _ in range(2) for layer in (nn.Linear(8, 8), nn.ReLU(inplace=True)))))
+
+
+class Gaussian(nn.Module):
+    """Returns an object that FSDP cannot see into."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return torch.distributions.Normal(self.mean(x), 1.0)
+
+
+def gaussian():
+    return randomised(Gaussian())
+
+
+def likelihood(batch):
+    return (batch["x"],), {}, lambda normal: -normal.log_prob(batch["x"]).sum()
+
+
 def net_plan(model):
     return Plan(
         blocks="layers",
@@ -150,6 +174,8 @@ CASES = [
         own(layout, "odd", model=odd, plan=no_plan, call=branching, steps=4)
         for layout in ("dp=2", "fsdp=2", "dp=2,fsdp=2")
     ),
+    own("fsdp=2", "overwriting", model=overwriting, plan=no_plan),
+    own("fsdp=2", "opaque", model=gaussian, plan=no_plan, call=likelihood),
     Case("fsdp=2,tp=2", "adapted", model=adapted_decoder, steps=2, typed=True),
     Case("fsdp=2,tp=2", "recomputed", model=biased, prepare=partial(backward.wrap, policy="recompute"), steps=2),
     Case("dp=2,cp=2", "selective", prepare=partial(backward.wrap, policy="selective"), steps=2),
@@ -258,8 +284,30 @@ def _weights_on_a_second_mesh():
     return weights
 
 
+class Keeping(nn.Linear):
+    def forward(self, x):
+        self.kept = super().forward(x)
+        return x + 1
+
+
+def _refusals_of_fsdp():
+    overwrites = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.ReLU(inplace=True), nn.Linear(2, 2)))
+    lends, keeps = nn.Sequential(nn.Linear(2, 2)), nn.Sequential(nn.Linear(2, 2), Keeping(2, 2))
+    messages = []
+    for source, finish in [
+        (overwrites, torch.sum),
+        (lends, lambda y: (y @ lends[0].weight).sum()),
+        (keeps, lambda y: keeps[1].kept.sum()),
+    ]:
+        with pytest.raises(UserError) as error:
+            _parallel(source, "fsdp=2").run([Microbatch((torch.ones(3, 2),), {}, finish)], train=True)
+        messages.append(str(error.value))
+    return messages
+
+
 def _observe():
     return {
+        "refusals": _refusals_of_fsdp(),
         "second mesh": _weights_on_a_second_mesh(),
         "norm": _norm_of_shards(),
         "norms": _norms_by_block(),
@@ -320,6 +368,13 @@ def test_a_meta_model_is_allocated_with_its_ties(observed):
 
 def test_unfreezing_after_sharding_is_refused(observed):
     assert "requires_grad of bias changed" in observed["unfrozen"][0]
+
+
+def test_what_fsdp_cannot_follow_is_explained(observed):
+    for overwrites, lends, keeps in observed["refusals"]:
+        assert "may not overwrite its input" in overwrites
+        assert "only inside its forward" in lends
+        assert "must return all that the loss depends on" in keeps
 
 
 def test_a_second_run_in_one_process_does_not_use_the_first_ones_groups(observed):

@@ -97,12 +97,12 @@ def refusals(mesh):
 
 
 def everything():
-    mesh = Mesh.start(Layout(pp=2), "cpu", timeout=120)
+    mesh = Mesh.start(Layout(pp=2), "cpu", timeout=300)
     return {
         "runs": {name: outputs_and_state(mesh, name) for name in SCHEDULES},
         "alive": {name: activations_alive(mesh, name) for name in SCHEDULES},
-        "runtime": {name: runtime_steps(Pipelined(mesh, 3, name)) for name in SCHEDULES},
-        "tied": runtime_steps(Pipelined(mesh, 3, "zbv"), tied_ends()),
+        "runtime": {name: runtime_steps(Pipelined(mesh, 3, schedule=name)) for name in SCHEDULES},
+        "tied": runtime_steps(Pipelined(mesh, 3, schedule="zbv"), tied_ends()),
         "float16": runtime_steps(Pipelined(mesh, 3), dtype=torch.float16),
         "refusals": refusals(mesh),
     }
@@ -164,7 +164,7 @@ def test_the_runtime_scales_a_float16_loss(ranks):
 
 
 def test_one_rank_is_a_pipeline_of_one_stage():
-    scheduler = Pipelined(Mesh.start(Layout(), "cpu"), 3, "zbv")
+    scheduler = Pipelined(Mesh.start(Layout(), "cpu"), 3, schedule="zbv")
     torch.testing.assert_close(runtime_steps(scheduler), runtime_steps(Microbatched(3)))
 
 

@@ -75,6 +75,6 @@ def test_a_gradient_that_would_not_be_summed_is_caught(axis, pattern):
 @pytest.mark.parametrize("output", [P, R, S(1)], ids=str)
 def test_an_output_that_is_not_whole_is_caught(output):
     mlp = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 8, bias=False))
-    plan = Plan(tp={"0": columnwise(), "1": rowwise(output)})
+    plan = Plan(tp={"0": columnwise(), "1": rowwise(output=output)})
     with pytest.raises(SpmdTypeError, match="a task needs it whole"):
         check("tp=2", lambda: mlp, lambda _: plan, squares, vectors)

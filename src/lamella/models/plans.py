@@ -34,6 +34,7 @@ def decoder_plan(model: Decoder) -> Plan:
     """The language head is sharded over the vocabulary. Any other head runs whole, on the gathered sequence."""
     config, language = model.config, isinstance(model.head, LanguageHead)
     mlp = _feed_forward_plan(config)
+    sharded_head = Style({"weight": S(0)}, wrap=_over_vocabulary, uneven=True)
     return Plan(
         blocks="blocks",
         first=("embed",),
@@ -45,7 +46,7 @@ def decoder_plan(model: Decoder) -> Plan:
             "blocks.*.attention.out": rowwise(output=SEQUENCE),
             **mlp.tp,
             "norm": boundary(output=(SEQUENCE, R if language else I), parameters={"weight": R}),
-            "head": Style({"weight": S(0)}, _over_vocabulary, uneven=True) if language else Style(wrap=_unpadded),
+            "head": sharded_head if language else Style(wrap=_unpadded),
         },
         cp={
             "embed": boundary({"input": (I, SEQUENCE)}, parameters={"*": R}),
@@ -54,7 +55,7 @@ def decoder_plan(model: Decoder) -> Plan:
             "blocks.*.attention.core": attention_over_heads(),
             **mlp.cp,
             "norm": boundary(output=None if language else (SEQUENCE, I), parameters={"weight": R}),
-            "head": Style({"weight": R}, _over_sequence) if language else Style(wrap=_unpadded),
+            "head": Style({"weight": R}, wrap=_over_sequence) if language else Style(wrap=_unpadded),
         },
         ep=mlp.ep,
         splits=(
@@ -128,10 +129,11 @@ def _over_vocabulary(head: LanguageHead, axis: ProcessGroup) -> Forward:
     ) -> Tensor | TokenLoss:
         if targets is None:
             return spmd.all_gather(F.linear(hidden, head.weight), axis, src=S(2), dst=I, split_sizes=sizes)
+        options = shard | {"max_targets": max_targets, "chunk_tokens": head.chunk_tokens}
         if output == "log_probs":
-            return kernels.linear_log_probs(hidden, head.weight, targets, max_targets=max_targets, **shard)
+            return kernels.linear_log_probs(hidden, head.weight, targets, **options)
         return TokenLoss(
-            *kernels.linear_cross_entropy(hidden, head.weight, targets, token_weights, max_targets=max_targets, **shard)
+            *kernels.linear_cross_entropy(hidden, head.weight, targets, token_weights=token_weights, **options)
         )
 
     return forward

@@ -16,7 +16,7 @@ from lamella.parallel.plan import Forward, Style
 from lamella.spmd import S
 
 
-def attention_over_heads(sequence_dim: int = 1, heads_dim: int = 2) -> Style:
+def attention_over_heads(*, sequence_dim: int = 1, heads_dim: int = 2) -> Style:
     """For a module that is called with `q, k, v` and attends. Its other arguments must describe whole rows."""
     return Style(wrap=partial(_over_heads, S(sequence_dim), S(heads_dim)))
 

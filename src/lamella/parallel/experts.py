@@ -14,7 +14,7 @@ SEQUENCE = S(1)
 
 def over_experts() -> Style:
     """Expert parallelism: each rank holds some of the experts, and the tokens travel to them and back."""
-    return Style({"*": S(0)}, _over_experts)
+    return Style({"*": S(0)}, wrap=_over_experts)
 
 
 def _over_experts(experts: nn.Module, axis: ProcessGroup) -> Forward:
@@ -45,7 +45,8 @@ def _over_experts(experts: nn.Module, axis: ProcessGroup) -> Forward:
 
 def within_experts() -> Style:
     """Tensor parallelism: each rank holds a part of every expert's width, and applies it to the gathered sequence."""
-    return Style({"gate_up": S(1), "down": S(2), "gate_up_lora_b": S(1), "down_lora_a": S(2)}, _within_experts)
+    shards = {"gate_up": S(1), "down": S(2), "gate_up_lora_b": S(1), "down_lora_a": S(2)}
+    return Style(shards, wrap=_within_experts)
 
 
 def _within_experts(experts: nn.Module, axis: ProcessGroup) -> Forward:

@@ -1,17 +1,38 @@
 """Sharded data parallelism with FSDP2: a block's parameters are gathered to run it, and its gradients scattered."""
 
-from collections.abc import Mapping, Sequence
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lamella.errors import UserError
 from lamella.parallel.mesh import Mesh
 from lamella.parallel.parameters import sites
+from lamella.parallel.pipeline import Pipeline
 from lamella.parallel.placement import Placement
+from lamella.parallel.plan import Microbatch
 
 DENSE_AXES = ("fsdp", "cp")
+
+# PyTorch's words for a model that does what FSDP cannot follow, and ours.
+_MISTAKES = {
+    r"RegisterPostBackwardFunction\w* is a view": (
+        "a block may not overwrite its input. Use `x = x + y` for `x += y`, and leave out `inplace=True`"
+    ),
+    r"mixed torch\.Tensor and DTensor": (
+        "a block's parameters are whole only while it runs. Use them only inside its forward, and not in the loss"
+    ),
+    r"for storage of size 0|data is not allocated yet": (
+        "a block must return all that the loss depends on, as tensors in tuples, lists or dicts. Keep none of it in "
+        "an attribute or another kind of object"
+    ),
+}
 
 
 class FullySharded:
@@ -22,6 +43,9 @@ class FullySharded:
         """The parameters that autograd reached on this rank. The others are reduced as zeros."""
         self._units: list[FSDPModule] = []
         self._mesh = mesh
+        self._last_stage: Any = stages[-1]
+        # `_own_outputs` and `_finish` take care of what it warns of.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         self._places = {(module, attribute): placements[name] for name, module, attribute in sites(stages)}
         # Groups are made by all ranks together, also for the parameters of other stages.
         for axes in dict.fromkeys([DENSE_AXES, *(placement.fsdp or DENSE_AXES for placement in placements.values())]):
@@ -35,19 +59,39 @@ class FullySharded:
             for name in sorted(units, key=len, reverse=True):
                 self._shard(stage.get_submodule(name), units[name], is_root=not name)
 
-    def reshard(self) -> None:
-        """Drop the gathered parameters that a forward pass without a backward has left behind."""
-        for unit in self._units:
-            unit.reshard()
+    def run(self, pipeline: Pipeline, microbatches: Sequence[Microbatch], train: bool) -> None:
+        """Run the microbatches through the pipeline of these stages."""
+        try:
+            pipeline.run([each._replace(finish=partial(self._finish, each.finish)) for each in microbatches], train)
+        except RuntimeError as error:
+            for symptom, rule in _MISTAKES.items():
+                if re.search(symptom, str(error)):
+                    raise UserError(f"Under fsdp, {rule}; or use dp. PyTorch says: {error}") from error
+            raise
+        finally:
+            # A forward pass without a backward leaves gathered parameters behind.
+            for unit in self._units:
+                unit.reshard()
+
+    def _finish(self, finish: Callable[[Any], Tensor], outputs: Any) -> Tensor:
+        """FSDP learns of a backward pass from the outputs. If it cannot see into them, it would reduce nothing."""
+        loss = finish(outputs)
+        if isinstance(loss, Tensor) and loss.requires_grad:
+            state = self._last_stage._get_fsdp_state()
+            loss.register_hook(lambda _: state._register_root_post_backward_final_callback())
+        return loss
 
     def _shard(self, module: Any, own: Mapping[nn.Parameter, Placement], is_root: bool) -> None:
         dtype = next((parameter.dtype for parameter in own if parameter.requires_grad), torch.float32)
+        # The root's parameters are needed again at once. A pipeline would gather anew for each microbatch, and
+        # its schedules that split the backward pass would even miss the gathering.
+        reshards = not is_root and self._mesh.size("pp") == 1
+        if reshards:
+            module.register_forward_hook(_own_outputs)
         fully_shard(
             module,
             mesh=self._mesh.device_mesh(next((placement.fsdp for placement in own.values()), DENSE_AXES)),
-            # The root's parameters are needed again at once. A pipeline would gather anew for each microbatch, and
-            # its schedules that split the backward pass would even miss the gathering.
-            reshard_after_forward=not is_root and self._mesh.size("pp") == 1,
+            reshard_after_forward=reshards,
             mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.promote_types(dtype, torch.float32)),
             ignored_params=set(module.parameters()).difference(own),
         )
@@ -80,3 +124,12 @@ class FullySharded:
             post_backward(*args)
 
         group.post_backward = complete_gradients
+
+
+def _own_outputs(module: nn.Module, args: Any, outputs: Any) -> Any:
+    """Copy views. FSDP gathers for the backward pass in a hook on each output, which a view loses if overwritten."""
+
+    def is_view(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.requires_grad and value._base is not None
+
+    return tree_map_only(is_view, Tensor.clone, outputs) if any(map(is_view, tree_leaves(outputs))) else outputs

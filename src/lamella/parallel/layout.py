@@ -51,6 +51,7 @@ class Layout:
 
     @property
     def world_size(self) -> int:
+        """The number of ranks."""
         return self.data_size * self.tp * self.cp * self.pp
 
 
@@ -61,11 +62,6 @@ class Split(NamedTuple):
     size: int
     axes: tuple[str, ...]
 
-    def problems(self, layout: Layout) -> Iterator[str]:
-        if self.size % (ways := math.prod(getattr(layout, axis) for axis in self.axes)):
-            axes = " × ".join(axis for axis in self.axes if getattr(layout, axis) > 1)
-            yield f"the {self.size} {self.what} do not divide by {axes} = {ways}"
-
 
 Problems = Callable[[Layout], Iterable[str]]
 """Gives the reasons why a layout does not suit a model."""
@@ -75,7 +71,7 @@ def workable_layouts(world_size: int, problems: Problems = lambda layout: ()) ->
     """Every layout of so many ranks that has no problems."""
     for dp, fsdp, tp, cp, pp in _factorisations(world_size, 5):
         for ep in _divisors(dp * fsdp):
-            if not any(problems(layout := Layout(dp, fsdp, tp, cp, pp, ep))):
+            if not any(problems(layout := Layout(dp=dp, fsdp=fsdp, tp=tp, cp=cp, pp=pp, ep=ep))):
                 yield layout
 
 

@@ -35,7 +35,7 @@ _GENERATIONS = itertools.count()
 class Mesh:
     """This rank's place in a layout, and the process groups along its axes. One process needs no group at all."""
 
-    def __init__(self, layout: Layout, device: torch.device, timeout: float = 600) -> None:
+    def __init__(self, layout: Layout, device: torch.device, *, timeout: float = 600) -> None:
         """Arrange the default process group, if there is one. `Mesh.start` also creates it."""
         require_workable(layout, dist.get_world_size() if dist.is_initialized() else 1)
         self.layout = layout
@@ -71,7 +71,7 @@ class Mesh:
         """
         place = _choose_device(device)
         if dist.is_initialized() or not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
-            return cls(layout, place, timeout)
+            return cls(layout, place, timeout=timeout)
         require_workable(layout, int(os.environ["WORLD_SIZE"]))
         # NCCL wants a GPU for each rank; gloo lets ranks share one.
         nccl = place.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
@@ -84,7 +84,7 @@ class Mesh:
             timeout=timedelta(seconds=timeout),
         )
         watchdog = Watchdog(store, rank, world_size, timeout) if world_size > 1 else None
-        mesh = cls(layout, place, timeout)
+        mesh = cls(layout, place, timeout=timeout)
         mesh._owns_default_group, mesh._watchdog = True, watchdog
         return mesh
 
@@ -113,6 +113,7 @@ class Mesh:
 
     @property
     def is_main(self) -> bool:
+        """True on rank 0."""
         return self.rank == 0
 
     @property
@@ -122,9 +123,11 @@ class Mesh:
 
     @property
     def data_size(self) -> int:
+        """Into how many shares a batch's rows are cut."""
         return self.size("data")
 
     def size(self, *axes: str) -> int:
+        """The number of ranks along these axes together."""
         return math.prod(self._sizes[axis] for axis in axes)
 
     def index(self, axis: str) -> int:
@@ -173,15 +176,9 @@ class Mesh:
         return grid.reshape(math.prod(grid.shape[: len(view) - len(axes)]), -1).tolist()
 
     def barrier(self) -> None:
+        """Wait until all ranks have come here."""
         if self.host_group is not None:
             dist.barrier(self.host_group)
-
-    def broadcast(self, value: T) -> T:
-        """The main rank's `value`, on every rank."""
-        values = [value]
-        if self.host_group is not None:
-            dist.broadcast_object_list(values, 0, self.host_group)
-        return values[0]
 
     def gather(self, value: T) -> list[T]:
         """Each rank's `value` in rank order, on every rank."""
@@ -189,10 +186,6 @@ class Mesh:
         if self.host_group is not None:
             dist.all_gather_object(values, value, self.host_group)
         return values
-
-    def any(self, flag: bool) -> bool:
-        """Whether any rank passed True."""
-        return self.any_each([flag])[0]
 
     def any_each(self, flags: Sequence[bool]) -> list[bool]:
         """For each flag, whether any rank set it."""

@@ -14,7 +14,7 @@ from lamella.parallel.mesh import Mesh
 from lamella.parallel.parameters import allocate, hold_parameters, local, own_shard, replace_parameters
 from lamella.parallel.pipeline import Pipeline
 from lamella.parallel.placement import Placement, place_parameters
-from lamella.parallel.plan import STYLED_AXES, Microbatch, Plan
+from lamella.parallel.plan import STYLED_AXES, Microbatch, Plan, padded, styled_modules
 from lamella.parallel.replicas import GradientSums
 from lamella.parallel.stages import cut_stages
 
@@ -46,6 +46,7 @@ class ParallelModel:
 
         chain = cut_stages(model, plan, mesh.size("pp"), schedule)
         self.stages = [stage for rank, stage in chain if rank == mesh.index("pp")]
+        """This rank's pipeline stages. Without `pp`, the one stage is the model."""
         placements = place_parameters(model, plan, mesh, chain)
         shard_stages(model, self.stages, plan, placements, mesh)
         if prepare is not None:
@@ -70,18 +71,19 @@ class ParallelModel:
         """This rank's parameters, a tied one under its first name. If any are sharded, all are DTensors."""
         return ((parameter.placement.name, parameter.outward) for parameter in self._held)
 
-    def run(self, microbatches: Sequence[Microbatch], train: bool) -> None:
+    def run(self, microbatches: Sequence[Microbatch], *, train: bool) -> None:
         """Run the microbatches. With `train`, replace each gradient by its sum over them and over all replicas."""
-        microbatches = [self._plan.padded(microbatch, self.mesh.size("tp", "cp")) for microbatch in microbatches]
+        microbatches = [padded(self._plan, microbatch, self.mesh.size("tp", "cp")) for microbatch in microbatches]
         if train:
             self._begin_step(len(microbatches))
         for parameter in self._held:
             parameter.face_inward()
         try:
-            self._pipeline.run(microbatches, train)
+            if self._fsdp is None:
+                self._pipeline.run(microbatches, train)
+            else:
+                self._fsdp.run(self._pipeline, microbatches, train)
         finally:
-            if self._fsdp is not None:
-                self._fsdp.reshard()
             for parameter in self._held:
                 parameter.face_outward()
         if train and self._sums is not None:
@@ -125,7 +127,7 @@ def shard_stages(
         # A module may have several names, and be in several stages.
         wraps = dict.fromkeys(
             (held[name], style.wrap)
-            for name, _, style in plan.styled_modules(model, axis)
+            for name, _, style in styled_modules(plan, model, axis)
             for held in modules
             if name in held and style.wrap is not None
         )

@@ -53,7 +53,7 @@ class Pipeline:
             for args, kwargs, finish in microbatches:
                 loss = finish(self._stages[0](*args, **kwargs))
                 if train:
-                    loss.backward()
+                    _checked(loss).backward()
 
     def _run_timetable(self, microbatches: Sequence[Microbatch], train: bool) -> None:
         microbatches = [_with_positional_input(each, next(iter(self._stages.values()))) for each in microbatches]
@@ -114,9 +114,7 @@ class _Step:
             graph.leave(message.tensors)
             message.tensors = [tensor.detach() for tensor in message.tensors]
         elif self._train:
-            loss = finish(outputs)
-            if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
-                raise UserError("A microbatch's loss must be a scalar tensor that depends on a trainable parameter.")
+            loss = _checked(finish(outputs))
             graph.leave([loss])
             self._seeds[index] = [torch.ones_like(loss)]
         else:
@@ -139,6 +137,12 @@ class _Step:
         message = self.messages.pop(transfer)
         message.wait()
         return message
+
+
+def _checked(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+        raise UserError("A microbatch's loss must be a scalar tensor that depends on a trainable parameter.")
+    return loss
 
 
 def _with_positional_input(microbatch: Microbatch, stage: Stage) -> Microbatch:

@@ -23,7 +23,7 @@ class Pipelined(Scheduler):
     for the others' blocks. See `Step.split` for `count`.
     """
 
-    def __init__(self, mesh: Mesh, parts: int, schedule: str = "1f1b", count: Count | None = None) -> None:
+    def __init__(self, mesh: Mesh, parts: int, *, schedule: str = "1f1b", count: Count | None = None) -> None:
         if mesh.layout.world_size != mesh.size("pp"):
             raise UserError(f"Pipelined takes a layout of pp alone, not {mesh.layout}. ParallelModel takes any.")
         if parts < 1:

@@ -1,7 +1,8 @@
 """How a model is cut and sharded, declared beside it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -40,17 +41,18 @@ class Style:
     """
 
     parameters: Mapping[str, AxisType] = field(default_factory=dict)
+    _: KW_ONLY
     wrap: Callable[[Any, ProcessGroup], Forward] | None = None
     uneven: bool = False
     """Whether `wrap` copes with shards of different sizes. They are cut as by `torch.chunk`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """How to spread a model over a mesh. `Plan()` suits any module under `dp` and `fsdp`.
 
     `tp`, `cp` and `ep` map module names to styles. In a name, `*` stands for one component; the model itself is `""`.
-    Where two styles give a parameter a type, the later one wins.
+    Where two styles give a parameter a type, the later one wins. Along one axis, only one may wrap a module.
     """
 
     blocks: str | None = None
@@ -68,15 +70,17 @@ class Plan:
     pad: Callable[[Microbatch, int], Microbatch] | None = None
     """Lengthens a microbatch's sequences to a multiple of the given number, tp × cp."""
 
-    def check(self, model: nn.Module, layout: Layout, schedule: str = "1f1b", world_size: int | None = None) -> None:
+    def check(self, model: nn.Module, layout: Layout, schedule: str = "1f1b") -> None:
         """Refuse a layout that cannot run this model, naming the nearest ones that can. It needs no ranks."""
-        require_workable(layout, world_size or layout.world_size, self.problems(model, schedule))
+        require_workable(layout, layout.world_size, self.problems(model, schedule))
 
     def problems(self, model: nn.Module, schedule: str = "1f1b") -> Callable[[Layout], Iterator[str]]:
         """A function that gives the reasons, if any, why a layout cannot run this model."""
         blocks = len(self.named_blocks(model))
         stages = find_schedule(schedule).stages_per_rank
-        splits = [*self.splits, *self._parameter_splits(model)]
+        splits = [*self.splits, *_parameter_splits(self, model)]
+        for axis in STYLED_AXES:
+            _require_one_wrap(self, model, axis)
 
         def reasons(layout: Layout) -> Iterator[str]:
             for axis in STYLED_AXES:
@@ -87,14 +91,12 @@ class Plan:
             elif layout.pp > 1 and layout.pp * stages > blocks:
                 yield f"the schedule {schedule} would cut {layout.pp * stages} stages from only {blocks} blocks"
             # The first says it best: the later ones are mostly its consequences.
-            yield from [problem for split in splits for problem in split.problems(layout)][:1]
+            yield from [problem for split in splits for problem in _remainders(split, layout)][:1]
 
         return reasons
 
-    def padded(self, microbatch: Microbatch, multiple: int) -> Microbatch:
-        return microbatch if self.pad is None or multiple == 1 else self.pad(microbatch, multiple)
-
     def named_blocks(self, model: nn.Module) -> dict[str, nn.Module]:
+        """The model's blocks in order, by their names in it."""
         if self.blocks is None:
             return find_blocks(model)
         try:
@@ -103,43 +105,77 @@ class Plan:
         except AttributeError:
             raise UserError(f"The plan's blocks, {self.blocks!r}, are no module of {type(model).__name__}.") from None
 
-    def styled_modules(self, model: nn.Module, axis: str) -> Iterator[tuple[str, nn.Module, Style]]:
-        """The modules of the whole model that have a style along an axis, in the plan's order."""
-        modules = [(name, name.split("."), module) for name, module in model.named_modules(remove_duplicate=False)]
-        for pattern, style in getattr(self, axis).items():
-            parts = pattern.split(".")
-            matches = [
-                (name, module, style)
-                for name, path, module in modules
-                if len(path) == len(parts) and bool(name) == bool(pattern) and all(map(fnmatchcase, path, parts))
-            ]
-            if not matches:
-                close = get_close_matches(pattern, [name for name, _, _ in modules], n=1)
-                raise UserError(
-                    f"The plan's {axis} styles name {pattern!r}, which matches no module of {type(model).__name__}. "
-                    + (f"The closest is {close[0]!r}." if close else "Use the names from named_modules().")
-                )
-            yield from matches
-
     def parameter_types(self, model: nn.Module, axis: str) -> dict[str, AxisType]:
         """The SPMD types that the styles give to parameters along an axis."""
-        return {name: kind for name, kind, _ in self._typed_parameters(model, axis)}
+        return {name: kind for name, kind, _ in _typed_parameters(self, model, axis)}
 
-    def _typed_parameters(self, model: nn.Module, axis: str) -> Iterator[tuple[str, AxisType, Style]]:
-        for prefix, module, style in self.styled_modules(model, axis):
-            for name, _ in module.named_parameters(remove_duplicate=False):
-                for pattern, kind in style.parameters.items():
-                    if fnmatchcase(name, pattern):
-                        yield f"{prefix}.{name}".removeprefix("."), kind, style
 
-    def _parameter_splits(self, model: nn.Module) -> list[Split]:
-        splits: dict[tuple[int, str], Split] = {}
-        for axis in STYLED_AXES:
-            for name, kind, style in self._typed_parameters(model, axis):
-                if isinstance(kind, S) and not style.uneven:
-                    shape = model.get_parameter(name).shape
-                    if not -len(shape) <= kind.dim < len(shape):
-                        raise UserError(f"The plan makes {name} {kind} along {axis}, but its shape is {list(shape)}.")
-                    what = f"entries along dimension {kind.dim} of {name}"
-                    splits.setdefault((shape[kind.dim], axis), Split(what, shape[kind.dim], (axis,)))
-        return list(splits.values())
+def padded(plan: Plan, microbatch: Microbatch, multiple: int) -> Microbatch:
+    return microbatch if plan.pad is None or multiple == 1 else plan.pad(microbatch, multiple)
+
+
+def styled_modules(plan: Plan, model: nn.Module, axis: str) -> Iterator[tuple[str, nn.Module, Style]]:
+    """The modules of the whole model that have a style along an axis, in the plan's order."""
+    modules = [(name, name.split("."), module) for name, module in model.named_modules(remove_duplicate=False)]
+    for pattern, style in getattr(plan, axis).items():
+        if not isinstance(style, Style):
+            raise UserError(f"The plan's {axis} styles give {pattern!r} no Style. Write columnwise(), not columnwise.")
+        parts = pattern.split(".")
+        matches = [
+            (name, module, style)
+            for name, path, module in modules
+            if len(path) == len(parts) and bool(name) == bool(pattern) and all(map(fnmatchcase, path, parts))
+        ]
+        if not matches:
+            close = get_close_matches(pattern, [name for name, _, _ in modules], n=1)
+            raise UserError(
+                f"The plan's {axis} styles name {pattern!r}, which matches no module of {type(model).__name__}. "
+                + (f"The closest is {close[0]!r}." if close else "Use the names from named_modules().")
+            )
+        yield from matches
+
+
+def _require_one_wrap(plan: Plan, model: nn.Module, axis: str) -> None:
+    """A second one would repeat the collectives of the first, and so sum a gradient twice."""
+    wraps: dict[nn.Module, object] = {}
+    for name, module, style in styled_modules(plan, model, axis):
+        if style.wrap is not None and wraps.setdefault(module, style.wrap) != style.wrap:
+            raise UserError(
+                f"Two of the plan's {axis} styles would communicate around {name or 'the model'}. Let only one name "
+                "match it or, if the module has several names, give them all the same Style object."
+            )
+
+
+def _typed_parameters(plan: Plan, model: nn.Module, axis: str) -> Iterator[tuple[str, AxisType, Style]]:
+    for prefix, module, style in styled_modules(plan, model, axis):
+        names = [name for name, _ in module.named_parameters(remove_duplicate=False)]
+        found = [
+            (name, kind) for name in names for pattern, kind in style.parameters.items() if fnmatchcase(name, pattern)
+        ]
+        # The style's collectives would run around whole weights, and multiply the gradient by the number of ranks.
+        if names and style.parameters and not found:
+            raise UserError(
+                f"The plan's {axis} style for {prefix or 'the model'} is for the parameters "
+                f"{', '.join(style.parameters)}, but this {type(module).__name__} has {', '.join(names[:4])}. Give "
+                "the style to the layer that holds them, or write a Style with these names."
+            )
+        yield from ((f"{prefix}.{name}".removeprefix("."), kind, style) for name, kind in found)
+
+
+def _parameter_splits(plan: Plan, model: nn.Module) -> list[Split]:
+    splits: dict[tuple[int, str], Split] = {}
+    for axis in STYLED_AXES:
+        for name, kind, style in _typed_parameters(plan, model, axis):
+            if isinstance(kind, S) and not style.uneven:
+                shape = model.get_parameter(name).shape
+                if not -len(shape) <= kind.dim < len(shape):
+                    raise UserError(f"The plan makes {name} {kind} along {axis}, but its shape is {list(shape)}.")
+                what = f"entries along dimension {kind.dim} of {name}"
+                splits.setdefault((shape[kind.dim], axis), Split(what, shape[kind.dim], (axis,)))
+    return list(splits.values())
+
+
+def _remainders(split: Split, layout: Layout) -> Iterator[str]:
+    if split.size % (ways := math.prod(getattr(layout, axis) for axis in split.axes)):
+        axes = " × ".join(axis for axis in split.axes if getattr(layout, axis) > 1)
+        yield f"the {split.size} {split.what} do not divide by {axes} = {ways}"

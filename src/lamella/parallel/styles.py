@@ -24,11 +24,15 @@ def replicated() -> Style:
 
 def boundary(
     inputs: Mapping[str, Change] | None = None,
+    *,
     output: Change | None = None,
     parameters: Mapping[str, AxisType] | None = None,
 ) -> Style:
-    """Redistribute named arguments before a module's forward, and its output after, each as `(from, to)`."""
-    return Style(parameters or {}, partial(_boundary, dict(inputs or {}), output))
+    """Redistribute named arguments before a module's forward, and its output after, each as `(from, to)`.
+
+    `parameters` are as in a `Style`.
+    """
+    return Style(parameters or {}, wrap=partial(_boundary, dict(inputs or {}), output))
 
 
 def _boundary(inputs: dict[str, Change], output: Change | None, module: nn.Module, axis: ProcessGroup) -> Forward:

@@ -16,9 +16,9 @@ from lamella.spmd import I, P, R, S, V
 from lamella.spmd.types import AxisType
 
 
-def columnwise(input: AxisType = I) -> Style:
+def columnwise(*, input: AxisType = I) -> Style:
     """Shard a linear layer's output features. `input` is the type of what it receives."""
-    return Style({"weight": S(0), "bias": S(0), "lora_a": R, "lora_b": S(0)}, partial(_columnwise, input))
+    return Style({"weight": S(0), "bias": S(0), "lora_a": R, "lora_b": S(0)}, wrap=partial(_columnwise, input))
 
 
 def _columnwise(input: AxisType, linear: nn.Module, axis: ProcessGroup) -> Forward:
@@ -30,10 +30,10 @@ def _columnwise(input: AxisType, linear: nn.Module, axis: ProcessGroup) -> Forwa
     return forward
 
 
-def rowwise(output: AxisType = I) -> Style:
+def rowwise(*, output: AxisType = I) -> Style:
     """Shard a linear layer's input features, and sum the partial products into the type `output`."""
     bias = I if output is I else R
-    return Style({"weight": S(1), "bias": bias, "lora_a": S(1), "lora_b": R}, partial(_rowwise, output))
+    return Style({"weight": S(1), "bias": bias, "lora_a": S(1), "lora_b": R}, wrap=partial(_rowwise, output))
 
 
 def _rowwise(output: AxisType, linear: nn.Linear, axis: ProcessGroup) -> Forward:
@@ -53,9 +53,9 @@ def _forward_without_bias(linear: nn.Module) -> Forward:
     return lambda x: type(linear).forward(twin, x)
 
 
-def vocabulary_embedding(output: AxisType = I) -> Style:
+def vocabulary_embedding(*, output: AxisType = I) -> Style:
     """Shard an embedding's rows. Each rank looks up the tokens that it holds, and the results are summed."""
-    return Style({"weight": S(0)}, partial(_vocabulary_embedding, output), uneven=True)
+    return Style({"weight": S(0)}, wrap=partial(_vocabulary_embedding, output), uneven=True)
 
 
 def _vocabulary_embedding(output: AxisType, embedding: nn.Embedding, axis: ProcessGroup) -> Forward:

@@ -11,7 +11,7 @@ from lamella import spmd
 from lamella.parallel.mesh import VIEWS, Mesh
 from lamella.parallel.model import shard_stages
 from lamella.parallel.placement import Placement, place_parameters
-from lamella.parallel.plan import Microbatch, Plan
+from lamella.parallel.plan import Microbatch, Plan, padded
 from lamella.parallel.stages import cut_stages
 from lamella.parallel.watchdog import is_consequence
 from lamella.spmd import I, P, R, V
@@ -31,7 +31,7 @@ def check_types(model: nn.Module, plan: Plan, mesh: Mesh, microbatch: Microbatch
     stages = [stage for _, stage in chain]
     placements = place_parameters(model, plan, mesh, chain)
     shard_stages(model, stages, plan, placements, mesh)
-    args, kwargs, finish = plan.padded(microbatch, mesh.size("tp", "cp"))
+    args, kwargs, finish = padded(plan, microbatch, mesh.size("tp", "cp"))
 
     # With experts, the data axis is known by its parts. It is checked locally: its ranks' rows have no order.
     data_axes = [axis for axis in VIEWS["expert"][1:-2] if mesh.size("ep") > 1]
