@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -106,6 +107,26 @@ def test_both_spellings_of_rope_settings_are_read(tmp_path):
         assert config.rope == RopeConfig(rope_theta=123.0, **LLAMA3, **ORIGINAL)
 
 
+YARN = {"rope_type": "yarn", "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"rope_scaling": YARN, "original_max_position_embeddings": 32},
+        {"rope_scaling": LLAMA3 | ORIGINAL, "original_max_position_embeddings": 32},
+        {"rope_scaling": YARN | ORIGINAL | {"factor": None, "truncate": None}},
+        {"rope_scaling": YARN | {"beta_fast": 0, "beta_slow": 0, "attention_factor": 0.9}},
+        {"rope_scaling": YARN | {"beta_fast": 8, "mscale": 0.7, "mscale_all_dim": 1.3, "truncate": False}},
+    ],
+)
+def test_unusual_rope_settings_give_the_angles_of_transformers(settings):
+    config, positions = tiny_config(**copy.deepcopy(settings)), torch.arange(40)[None]
+    ours = Rope(DecoderConfig.from_hugging_face(config).rope, 16)(positions)
+    expected = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config)(torch.zeros(1), positions)
+    torch.testing.assert_close(ours, tuple(table[..., :8] for table in expected))
+
+
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
@@ -114,6 +135,10 @@ def test_both_spellings_of_rope_settings_are_read(tmp_path):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"per_layer_config": {1: {"rms_norm_eps": 0.5}}}, "per_layer_config"),
+        ({"pad_token_id": 9999}, "padding id 9999"),
+        ({"num_key_value_heads": 0}, "kv_heads"),
+        ({"family": "mistral", "sliding_window": 0}, "window"),
     ],
 )
 def test_an_unsupported_setting_is_named(changes, named):

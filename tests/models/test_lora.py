@@ -4,6 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from lamella import kernels
+from lamella.models import Decoder, DecoderConfig
+from lamella.models.footprint import decoder_footprint
 from lamella.models.lora import LoraLinear, Part
 
 
@@ -32,3 +34,22 @@ def test_a_fused_layer_matches_separate_adapters(device, dtype, tolerance, compi
     references = torch.autograd.grad(expected, exact, grad.double())
     for ours, theirs in zip((found, *gradients), (expected, *references), strict=True):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
+
+
+def kept_and_counted(dropout):
+    """The bytes that autograd saves in a block with adapters, and those that the planner expects."""
+    sizes = {"hidden_size": 16, "intermediate_size": 40, "heads": 4, "kv_heads": 2, "head_dim": 8}
+    model = Decoder(DecoderConfig(vocab_size=8, layers=1, **sizes)).requires_grad_(False)
+    for name, layer in list(model.blocks.named_modules()):
+        if type(layer) is nn.Linear:
+            model.blocks.set_submodule(name, LoraLinear(layer, rank=2, scale=1.0, dropout=dropout))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.untyped_storage()), print):
+        model.blocks["0"](torch.ones(1, 64, 16, requires_grad=True), *model.rope(torch.arange(64)[None]))
+    kept = sum({storage.data_ptr(): storage.nbytes() for storage in saved}.values())
+    return kept, decoder_footprint(model, 64, on_gpu=False).blocks[0].kept["keep"]
+
+
+def test_the_planner_counts_what_dropout_keeps():
+    (kept, counted), (kept_without, counted_without) = kept_and_counted(0.1), kept_and_counted(0)
+    assert counted - counted_without == kept - kept_without > 0

@@ -5,13 +5,12 @@ from lamella.models.decoder import Block, Decoder
 from lamella.models.experts import MixtureOfExperts
 from lamella.models.experts_config import ExpertsConfig
 from lamella.models.heads import LanguageHead, TokenLoss
-from lamella.models.layers import Attention, CausalAttention, GatedMLP
+from lamella.models.layers import Attention, GatedMLP
 from lamella.models.rope import Rope, RopeConfig
 
 __all__ = [
     "Attention",
     "Block",
-    "CausalAttention",
     "Decoder",
     "DecoderConfig",
     "ExpertsConfig",

@@ -6,7 +6,7 @@ from typing import Any
 
 from lamella.errors import UserError
 from lamella.models.experts_config import ExpertsConfig, mixtral_experts, qwen_experts
-from lamella.models.rope import RopeConfig
+from lamella.models.rope import RopeConfig, read_rope
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,29 +38,32 @@ class DecoderConfig:
     """The `model_type` whose weight names are read and written."""
 
     def __post_init__(self) -> None:
+        for name in ("vocab_size", "hidden_size", "layers", "heads", "kv_heads", "head_dim", "window"):
+            if (size := getattr(self, name)) is not None and size < 1:
+                raise UserError(f"The decoder's {name} must be at least 1, not {size}.")
+        if self.padding_id is not None and not -self.vocab_size <= self.padding_id < self.vocab_size:
+            raise UserError(f"The padding id {self.padding_id} lies outside the vocabulary of {self.vocab_size}.")
         if self.heads % self.kv_heads:
             raise UserError(f"{self.heads} attention heads cannot be grouped over {self.kv_heads} key/value heads.")
         if self.head_dim % 2:
             raise UserError(f"RoPE turns pairs of channels, so head_dim must be even, not {self.head_dim}.")
 
     def experts_of(self, layer: int) -> ExpertsConfig | None:
+        """The experts of a layer, or None if it is dense."""
         return self.experts if self.experts is not None and layer in self.experts.layers else None
-
-    def active_mlp_weights(self, layer: int) -> int:
-        """How many of the feed-forward layer's weights a token is multiplied by."""
-        experts = self.experts_of(layer)
-        return experts.active_weights(self.hidden_size) if experts else 3 * self.intermediate_size * self.hidden_size
 
     def flops_per_token(self, context: float) -> float:
         """The operations of forward and backward for a token that attends to `context` others, without recompute."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim * self.hidden_size
         windowed = self.layers - len(self.unwindowed_layers) if self.window else 0
         attended = (self.layers - windowed) * context + windowed * min(context, self.window or 0)
-        blocks = sum(attention + self.active_mlp_weights(index) for index in range(self.layers))
+        blocks = sum(attention + active_mlp_weights(self, index) for index in range(self.layers))
         weights = blocks + self.vocab_size * self.hidden_size
         return 6 * weights + 12 * self.heads * self.head_dim * attended
 
     def as_json(self) -> dict[str, Any]:
+        """The fields as JSON values."""
+
         def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
             return {name: sorted(value) if isinstance(value, frozenset) else value for name, value in fields}
 
@@ -71,6 +74,8 @@ class DecoderConfig:
         """Read a transformers config. A setting that the decoder cannot honour is an error that names it."""
         if config.model_type not in FAMILIES:
             raise UserError(f"model_type {config.model_type!r} is none of the decoder's: {', '.join(FAMILIES)}.")
+        if getattr(config, "is_heterogeneous", False):
+            raise UserError("The model's config sets per_layer_config, which the decoder does not support.")
         for name, supported in _FIXED_SETTINGS.items():
             if (value := getattr(config, name, None)) not in (None, *supported):
                 raise UserError(f"The model's config sets {name} to {value!r}, which the decoder does not support.")
@@ -84,12 +89,20 @@ class DecoderConfig:
             kv_heads=config.num_key_value_heads,
             head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
             norm_eps=config.rms_norm_eps,
-            rope=RopeConfig.from_hugging_face(config.rope_parameters, config.max_position_embeddings),
+            rope=read_rope(config),
             tied=config.tie_word_embeddings,
             padding_id=config.pad_token_id,
             init_std=config.initializer_range,
             **FAMILIES[config.model_type](config),
         )
+
+
+def active_mlp_weights(config: DecoderConfig, layer: int) -> int:
+    """How many of a feed-forward layer's weights a token is multiplied by."""
+    if (experts := config.experts_of(layer)) is None:
+        return 3 * config.intermediate_size * config.hidden_size
+    shared = 3 * experts.shared_width + 1 if experts.shared_width else 0
+    return config.hidden_size * (experts.count + 3 * experts.top_k * experts.width + shared)
 
 
 def _attention_biases(config: Any) -> dict[str, Any]:

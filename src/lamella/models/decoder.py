@@ -18,13 +18,13 @@ class Block(nn.Module):
     def __init__(self, config: DecoderConfig, index: int) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
-        self.attention = Attention(config, None if index in config.unwindowed_layers else config.window)
+        self.attention = Attention(config, window=None if index in config.unwindowed_layers else config.window)
         self.mlp_norm = nn.RMSNorm(config.hidden_size, config.norm_eps)
         self.mlp: nn.Module
         if experts := config.experts_of(index):
             self.mlp = MixtureOfExperts(config.hidden_size, experts)
         else:
-            self.mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.mlp_bias)
+            self.mlp = GatedMLP(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
 
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None, balance: Tensor | None = None
@@ -38,6 +38,7 @@ class Block(nn.Module):
 class Decoder(nn.Module):
     """An embedding, a chain of blocks and a head.
 
+    `head` takes the place of the `LanguageHead`. It gets the normed hidden states and `forward`'s further arguments.
     A pipeline stage is the same module without the other stages' parts, so a parameter has one name in every layout.
     """
 

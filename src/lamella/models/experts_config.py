@@ -27,11 +27,6 @@ class ExpertsConfig:
         if not 0 < self.top_k <= self.count:
             raise UserError(f"A token cannot choose {self.top_k} of {self.count} experts. Correct num_experts_per_tok.")
 
-    def active_weights(self, hidden_size: int) -> int:
-        """How many of a layer's weights a token is multiplied by."""
-        shared = 3 * self.shared_width + 1 if self.shared_width else 0
-        return hidden_size * (self.count + 3 * self.top_k * self.width + shared)
-
 
 def mixtral_experts(config: Any) -> ExpertsConfig | None:
     return _read(config, frozenset(range(config.num_hidden_layers)), width=config.intermediate_size)

@@ -10,10 +10,12 @@ from lamella.backward.footprint import Footprint, ModelFootprint
 from lamella.backward.policy import Mode
 from lamella.kernels.loss import default_chunk_tokens
 from lamella.kernels.permute import TILE_ROWS
+from lamella.models.config import active_mlp_weights
 from lamella.models.decoder import Decoder
 from lamella.models.experts import Experts, MixtureOfExperts
 from lamella.models.fp8 import Fp8Linear
 from lamella.models.heads import LanguageHead
+from lamella.models.lora import LoraLinear
 
 # The PyTorch references that a CPU runs keep the steps in between, which the kernels do not.
 _REFERENCE_FACTOR = 1.5
@@ -84,10 +86,14 @@ def _block(model: Decoder, index: int, length: int, row: int, on_gpu: bool) -> F
         inputs = 2 * hidden + queries + (0 if isinstance(layer, MixtureOfExperts) else config.intermediate_size)
         kept["selective"] += inputs * length
         kept["keep"] += inputs * length - (inputs - queries) * row
+    for name, part in model.blocks[str(index)].named_modules():
+        if isinstance(part, LoraLinear) and part.dropout:
+            # A mask, and the dropped input in place of the whole one. Attention keeps its output all the same.
+            kept["keep"] += part.in_features * ((length if on_gpu else row) + row * (name == "attention.out"))
     context = length / 2
     if config.window and index not in config.unwindowed_layers:
         context = min(context, config.window)
-    flops = length * (2 * hidden * (qkv + queries) + 2 * config.active_mlp_weights(index) + 4 * queries * context)
+    flops = length * (2 * hidden * (qkv + queries) + 2 * active_mlp_weights(config, index) + 4 * queries * context)
     tileable = 0 if isinstance(layer, MixtureOfExperts) else (mlp.kept + mlp.working) * scale
     # Two gradients of the hidden states, and two buffers that the compiler holds on to for reuse.
     return Footprint(kept, (mlp.working + 4 * hidden) * scale, flops, tileable, fixed)

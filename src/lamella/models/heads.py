@@ -1,6 +1,6 @@
 """What turns the last hidden states into a task's outputs."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from lamella import kernels
 
 
 class TokenLoss(NamedTuple):
+    """What a `LanguageHead` returns for targets."""
+
     total: Tensor
     """The cross-entropy summed over the targets."""
     per_token: Tensor
@@ -35,10 +37,9 @@ class LanguageHead(nn.Linear):
         """`targets` holds each position's next token, or -100; `max_targets` is a bound on how many are real."""
         if targets is None:
             return F.linear(hidden, self.weight)
+        options: dict[str, Any] = {"max_targets": max_targets, "chunk_tokens": self.chunk_tokens}
         if output == "log_probs":
-            return kernels.linear_log_probs(hidden, self.weight, targets, max_targets, chunk_tokens=self.chunk_tokens)
+            return kernels.linear_log_probs(hidden, self.weight, targets, **options)
         return TokenLoss(
-            *kernels.linear_cross_entropy(
-                hidden, self.weight, targets, token_weights, max_targets, chunk_tokens=self.chunk_tokens
-            )
+            *kernels.linear_cross_entropy(hidden, self.weight, targets, token_weights=token_weights, **options)
         )

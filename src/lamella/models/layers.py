@@ -24,11 +24,10 @@ class CausalAttention(nn.Module):
 class Attention(nn.Module):
     """Grouped-query self-attention. For each key/value head, `qkv` holds its queries, then its key, then its value."""
 
-    def __init__(self, config: DecoderConfig, window: int | None = None) -> None:
+    def __init__(self, config: DecoderConfig, *, window: int | None = None) -> None:
         super().__init__()
-        self.group = config.heads // config.kv_heads
-        self.head_dim = config.head_dim
-        self.norm_eps = config.norm_eps
+        self._fused_shape = (-1, config.heads // config.kv_heads + 2, config.head_dim)
+        self._norm_eps = config.norm_eps
         fused_size = (config.heads + 2 * config.kv_heads) * config.head_dim
         self.qkv = nn.Linear(config.hidden_size, fused_size, bias=config.qkv_bias)
         self.q_norm = nn.RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
@@ -37,16 +36,16 @@ class Attention(nn.Module):
         self.out = nn.Linear(config.heads * config.head_dim, config.hidden_size, bias=config.out_bias)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> Tensor:
-        qkv = self.qkv(x).unflatten(-1, (-1, self.group + 2, self.head_dim))
+        qkv = self.qkv(x).unflatten(-1, self._fused_shape)
         q_weight, k_weight = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
-        q, k, v = kernels.split_rope(qkv, cos, sin, q_weight, k_weight, self.norm_eps)
+        q, k, v = kernels.split_rope(qkv, cos, sin, q_weight, k_weight, self._norm_eps)
         return self.out(self.core(q, k, v, positions).flatten(-2))
 
 
 class GatedMLP(nn.Module):
     """The SwiGLU feed-forward layer. The rows of `gate_up` alternate between gate and up."""
 
-    def __init__(self, hidden_size: int, intermediate_size: int, bias: bool = False) -> None:
+    def __init__(self, hidden_size: int, intermediate_size: int, *, bias: bool = False) -> None:
         super().__init__()
         self.gate_up = nn.Linear(hidden_size, 2 * intermediate_size, bias=bias)
         self.down = nn.Linear(intermediate_size, hidden_size, bias=bias)
@@ -59,5 +58,10 @@ class GatedMLP(nn.Module):
 
 def _is_bare(layer: nn.Linear) -> bool:
     """Whether calling it is only a product with its weight: no bias, adapter, collective or hook."""
+    return type(layer) is nn.Linear and layer.bias is None and not is_intercepted(layer)
+
+
+def is_intercepted(layer: nn.Module) -> bool:
+    """Whether a call runs more than the class's forward, which a kernel that takes the weights would leave out."""
     hooks = (layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks)
-    return type(layer) is nn.Linear and layer.bias is None and "forward" not in layer.__dict__ and not any(hooks)
+    return "forward" in layer.__dict__ or any(hooks)

@@ -12,7 +12,7 @@ from lamella.kernels.lora_mlp import AdaptedMlp, can_fuse
 from lamella.kernels.lora_product import adapted_linear
 from lamella.kernels.permute import Routes
 from lamella.models.experts import Experts
-from lamella.models.layers import GatedMLP
+from lamella.models.layers import GatedMLP, is_intercepted
 
 
 class Part(NamedTuple):
@@ -88,22 +88,18 @@ class LoraMLP(GatedMLP):
         down: Any = self.down
         if not (_is_bare(up) and _is_bare(down) and can_fuse(x, down.lora_a)):
             return super().forward(x)
-        adapted = ((layer.weight, layer.lora_a, layer.lora_b * layer.scale) for layer in (up, down))
-        return AdaptedMlp.apply(x.reshape(-1, x.shape[-1]), *(part for layer in adapted for part in layer)).view(
-            x.shape
-        )
+        weights = (up.weight, up.lora_a, up.lora_b * up.scale, down.weight, down.lora_a, down.lora_b * down.scale)
+        return AdaptedMlp.apply(x.reshape(-1, x.shape[-1]), *weights).view(x.shape)
 
 
 def _is_bare(layer: nn.Module) -> bool:
     """Whether it is a frozen weight with adapters on all its parts: no bias, dropout, collective or hook."""
-    hooks = (layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks)
     return (
         isinstance(layer, LoraLinear)
         and all(part.adapted for part in layer.parts)
         and layer.bias is None
         and not (layer.weight.requires_grad or (layer.training and layer.dropout))
-        and "forward" not in layer.__dict__
-        and not any(hooks)
+        and not is_intercepted(layer)
     )
 
 

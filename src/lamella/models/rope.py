@@ -1,7 +1,8 @@
 """Rotary position embeddings and their long-context scalings."""
 
+import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from lamella.errors import UserError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RopeConfig:
     """The base of the frequencies and how they are stretched. Fields are named as in a Hugging Face config."""
 
@@ -33,30 +34,39 @@ class RopeConfig:
     def __post_init__(self) -> None:
         if self.rope_type not in _STRETCHED_SHARE:
             raise UserError(f"rope_type {self.rope_type!r} is not supported; only {', '.join(_STRETCHED_SHARE)} are.")
+        if self.rope_type in ("llama3", "yarn") and self.original_max_position_embeddings < 1:
+            raise UserError(f"rope_type {self.rope_type!r} needs original_max_position_embeddings.")
 
-    @classmethod
-    def from_hugging_face(cls, parameters: Mapping[str, Any], max_length: int) -> "RopeConfig":
-        """Read `rope_parameters`, which transformers fills from either spelling of a config."""
-        given = {name: value for name, value in parameters.items() if value is not None and name != "type"}
-        if given.get("partial_rotary_factor") == 1:
-            del given["partial_rotary_factor"]
-        if unknown := sorted(given.keys() - {field.name for field in fields(cls)}):
-            raise UserError(f"The RoPE setting {', '.join(unknown)} is not supported.")
-        if given.get("rope_type") == "yarn":
-            given.setdefault("factor", max_length / given["original_max_position_embeddings"])
-        return cls(**given)
 
-    @property
-    def amplitude(self) -> float:
-        """YaRN scales queries and keys up, to keep attention as sharp over the longer context."""
-        if self.rope_type != "yarn":
-            return 1.0
-        if self.attention_factor is not None:
-            return self.attention_factor
-        growth = 0.1 * math.log(max(self.factor, 1.0))
-        if self.mscale and self.mscale_all_dim:
-            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
-        return 1 + growth
+def read_rope(config: Any) -> RopeConfig:
+    """Read a transformers config, in either spelling."""
+    # transformers does this as it builds a model, and only then do some settings outside `rope_parameters` reach it.
+    config = copy.deepcopy(config)
+    config.standardize_rope_params()
+    parameters = config.rope_parameters
+    given = {name: value for name, value in parameters.items() if value is not None and name != "type"}
+    if given.get("partial_rotary_factor") == 1:
+        del given["partial_rotary_factor"]
+    if unknown := sorted(given.keys() - {field.name for field in fields(RopeConfig)}):
+        raise UserError(f"The RoPE setting {', '.join(unknown)} is not supported.")
+    if given.get("rope_type") == "yarn":
+        given.setdefault("factor", config.max_position_embeddings / given["original_max_position_embeddings"])
+        # To transformers, a null `truncate` is false and a beta of zero is the default.
+        given["truncate"] = bool(parameters.get("truncate", True))
+        given = {name: value for name, value in given.items() if value or not name.startswith("beta_")}
+    return RopeConfig(**given)
+
+
+def _amplitude(config: RopeConfig) -> float:
+    """YaRN scales queries and keys up, to keep attention as sharp over the longer context."""
+    if config.rope_type != "yarn":
+        return 1.0
+    if config.attention_factor is not None:
+        return config.attention_factor
+    growth = 0.1 * math.log(max(config.factor, 1.0))
+    if config.mscale and config.mscale_all_dim:
+        return (1 + growth * config.mscale) / (1 + growth * config.mscale_all_dim)
+    return 1 + growth
 
 
 def _llama3_share(config: RopeConfig, frequencies: Tensor) -> Tensor:
@@ -104,4 +114,5 @@ class Rope(nn.Module):
         frequencies = 1.0 / config.rope_theta**exponents
         share = _STRETCHED_SHARE[config.rope_type](config, frequencies)
         angles = positions.unsqueeze(-1) * (share * frequencies / config.factor + (1 - share) * frequencies)
-        return angles.cos() * config.amplitude, angles.sin() * config.amplitude
+        amplitude = _amplitude(config)
+        return angles.cos() * amplitude, angles.sin() * amplitude
