@@ -13,7 +13,9 @@ from lamella.spmd.types import I, Kind, P, R, SpmdTypeError, V
 
 
 def _share_storage(a: Tensor, b: Tensor) -> bool:
-    return a is not b and torch._C._has_storage(a) and torch._C._has_storage(b) and torch._C._is_alias_of(a, b)
+    if a is b or not (torch._C._has_storage(a) and torch._C._has_storage(b)):  # sparse and vmapped ones have none
+        return False
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def note(source: Any, results: list[Tensor]) -> None:
