@@ -300,6 +300,20 @@ def test_a_pass_with_state_resumes_exactly(tmp_path):
     assert [record["grad_norm"] for record in resumed] == [record["grad_norm"] for record in whole]
 
 
+def test_a_pass_may_keep_plain_numbers(tmp_path):
+    class Counting(lamella.backward.Pass):
+        def __call__(self, adjoint):
+            state = self.state[adjoint.boundary]
+            state["calls"] = state.get("calls", 0) + 1
+
+        def report(self):
+            return {"calls": self.state["layers.0"]["calls"]}
+
+    for steps in (2, 3):
+        records = fit(tmp_path, steps=steps, passes=[Counting()])
+    assert [record["calls"] for record in records] == [1, 2, 3]
+
+
 def test_a_chosen_step_is_profiled(tmp_path):
     fit(tmp_path, steps=3, profile_steps=[2])
     assert [path.name for path in (tmp_path / "profiles").iterdir()] == ["step-2.rank-0.json.gz"]
@@ -345,6 +359,7 @@ def test_a_hugging_face_model_takes_a_loss_function(model, tmp_path):
         ({"dtype": "bfloat16", "optimizer": lambda model, _: torch.optim.SGD(model.stages[0].parameters())}, "float32"),
         ({"balancing_loss": 0.1}, "--balancing-loss works on a Hugging Face model"),
         ({"optimizer": torch.optim.SGD(Net().parameters())}, "as a function"),
+        ({"model": nn.Linear(4, 4), "passes": [Clip(1.0)]}, "Plan.blocks=NAME"),
         ({"learning_rate": 0.1}, "Did you mean 'lr'"),
         ({"data": ["chats.jsonl"]}, "ModelProvider with a `tokenizer`"),
     ],

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from lamella import backward
+from lamella.backward.specs import pass_from_spec
 from lamella.errors import UserError
 from lamella.loop.references import resolve
 from lamella.parallel import Mesh
@@ -28,6 +29,12 @@ class BlockRuntime:
         self.passes = [_make_pass(spec, derive_seed(seed, "passes", mesh.data_rank)) for spec in passes]
         self.handles: list[backward.Handle] = []
         self._store = backward.BoundaryStore()
+        if self.passes and not blocks:
+            raise UserError(
+                "Passes run between blocks, and the model has no repeated ones. Put its layers in an nn.ModuleList, "
+                "or give it `parallel_plan = lamella.parallel.Plan(blocks=NAME)`, to take the children of the module "
+                'NAME, or of the model itself for "".'
+            )
         if mesh.size("tp", "cp") > 1 and (nonlinear := [each.name for each in self.passes if not each.linear]):
             raise UserError(
                 f"The pass {nonlinear[0]} is not linear, and under tp or cp a rank sees only a part of the gradient "
@@ -35,7 +42,7 @@ class BlockRuntime:
             )
 
     def wrap(self, stage: nn.Module) -> None:
-        if self._blocks or self.passes:
+        if self._blocks:
             options: dict[str, Any] = {"passes": self.passes, "compile": self._compile, "store": self._store}
             self.handles.append(backward.wrap(stage, list(self._policies), all_blocks=self._blocks, **options))
 
@@ -69,4 +76,4 @@ def _make_pass(spec: Any, seed: int) -> backward.Pass:
     if isinstance(spec, backward.Pass):
         return spec
     options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
-    return backward.pass_from_spec(options | {"name": resolve(options.get("name"))}, seed=seed)
+    return pass_from_spec(options | {"name": resolve(options.get("name"))}, seed=seed)

@@ -93,5 +93,4 @@ def _schedule(job: Job[RunConfig], optimizer: torch.optim.Optimizer, total: int)
         schedule = preset(config.schedule, warmup)  # type: ignore[arg-type]  # It refuses other names.
     else:
         schedule = Schedule(config.schedule)
-    schedule(0, total)  # Phases that do not fit the run are refused now, not after the first step.
     return lambda step: schedule(step, total)

@@ -95,7 +95,8 @@ def _sharded_labels(values: Sequence[Value], labels: Sequence[Labels], scope: Sc
                 raise SpmdTypeError(
                     f"dim {dim} of operand {index} is sharded on {axes[-1]}, and the operation needs all of it",
                     f"spmd.all_gather(x, {axes[-1]}, src=S({dim}), dst=R); for a mean, sum and divide by the global "
-                    "count; if each rank is meant to work on its own piece, do that inside spmd.local()",
+                    "count; to split a fused layer, interleave its parts and use unflatten, so that each rank holds "
+                    "some of each; if each rank is meant to work on its own piece, do that inside spmd.local()",
                 )
             found.setdefault(own[dim], (axes, index, dim))
     owner: dict[MeshAxis, Hashable] = {}

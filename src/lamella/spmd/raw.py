@@ -88,7 +88,7 @@ def _type_collective(checker: "Checker", name: str, ordered: list[Any], group: A
     for source in sources:
         value = checker.value(source)
         if axes and value.live and scope.gradients:
-            raise _no_backward(name, f"use spmd.{row.split()[0]}, or detach the tensor")
+            raise _no_backward(name, f"use spmd.{row.split()[0]}; a value that is only logged may be detached instead")
         src, dst = _ends(row, value, targets[0], any(isinstance(ordered[at], list) for at in (0, input_at)))
         if op != dist.ReduceOp.SUM:
             # A mean takes anything. A maximum or a product is fine on all but P, whose addends mean nothing.
