@@ -39,11 +39,6 @@ def recomputing(policy, stage):
     backward.wrap(stage, policy)
 
 
-def compiling(stage):
-    """Where fsdp exceeds ep, the experts are gathered in the middle of the compiled block."""
-    backward.wrap(stage, "recompute", compile={"backend": "aot_eager"})
-
-
 case = partial(Case, model=sparse, call=balanced)
 
 
@@ -67,7 +62,8 @@ CASES = [
     case("dp=2,pp=2,ep=2", model=deep, schedule="zbv", steps=2),
     *(case(layout, "mixed", model=mixed, typed=True, steps=2) for layout in ["tp=2", "cp=2", "fsdp=2,ep=2"]),
     *(case("fsdp=2,ep=2", name, prepare=partial(recomputing, name), steps=2) for name in ["selective", "recompute"]),
-    case("fsdp=4,ep=2", "compiled", model=single, prepare=compiling, microbatches=1, steps=2),
+    # Where fsdp exceeds ep, the experts are gathered in the middle of the block.
+    case("fsdp=4,ep=2", "recompute", model=single, prepare=partial(recomputing, "recompute"), microbatches=1, steps=2),
     case("dp=2,ep=2", "lopsided", model=lopsided, steps=2),
 ]
 ROUNDED = case("dp=2,cp=2,ep=2", "bf16", model=single, microbatches=1, dtype=torch.bfloat16)

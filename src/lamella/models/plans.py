@@ -129,7 +129,7 @@ def _over_vocabulary(head: LanguageHead, axis: ProcessGroup) -> Forward:
     ) -> Tensor | TokenLoss:
         if targets is None:
             return spmd.all_gather(F.linear(hidden, head.weight), axis, src=S(2), dst=I, split_sizes=sizes)
-        options = shard | {"max_targets": max_targets, "chunk_tokens": head.chunk_tokens}
+        options: dict[str, Any] = shard | {"max_targets": max_targets, "chunk_tokens": head.chunk_tokens}
         if output == "log_probs":
             return kernels.linear_log_probs(hidden, head.weight, targets, **options)
         return TokenLoss(
