@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import lamella
 from tests.support.tiny import tiny_model
 
 ROOT = Path(__file__).parent.parent
@@ -34,3 +35,20 @@ def test_an_example_runs(example, tmp_path):
 def test_links_lead_to_files():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def is_public(name):
+    owner = lamella
+    for part in name.split("."):
+        if part not in getattr(owner, "__all__", dir(owner)):
+            return False
+        owner = getattr(owner, part)
+    return True
+
+
+def test_the_manual_names_only_what_is_public():
+    names = {name for page in PAGES for name in re.findall(r"`lamella\.([\w.]*\w)", page.read_text())}
+    ours = re.findall(r"^\| .*? \| (.*)", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)
+    names |= {name for name in re.findall(r"`(\w+\.[\w.]+)`", " ".join(ours)) if not name.startswith("runtime.")}
+    assert len(names) > 50
+    assert sorted(name for name in names if not is_public(name)) == []

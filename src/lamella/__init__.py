@@ -41,7 +41,7 @@ __all__ = [
     "write_report",
 ]
 
-__getattr__ = lazy_exports(
+__getattr__, __dir__ = lazy_exports(
     __name__,
     modules=("backward", "data", "kernels", "loop", "models", "optim", "parallel", "spmd", "state"),
     **{

@@ -5,8 +5,10 @@ from importlib import import_module
 from typing import Any
 
 
-def lazy_exports(package: str, modules: Sequence[str] = (), **names: Sequence[str]) -> Callable[[str], Any]:
-    """A package's `__getattr__` for its public `modules`, and for the `names` that each of its modules defines."""
+def lazy_exports(
+    package: str, modules: Sequence[str] = (), **names: Sequence[str]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__` for its public `modules`, and the `names` that each module defines."""
     homes = {name: module for module, defined in names.items() for name in defined}
 
     def find(name: str) -> Any:
@@ -16,4 +18,4 @@ def lazy_exports(package: str, modules: Sequence[str] = (), **names: Sequence[st
             return getattr(import_module(f"{package}.{homes[name]}"), name)
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
-    return find
+    return find, lambda: sorted({*vars(import_module(package)), *modules, *homes})

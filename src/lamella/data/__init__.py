@@ -11,6 +11,6 @@ if TYPE_CHECKING:
     from lamella.data.preparation import prepare
 
 __all__ = ["DataOptions", "Order", "TokenRows", "prepare"]
-__getattr__ = lazy_exports(
+__getattr__, __dir__ = lazy_exports(
     __name__, dataset=("TokenRows",), options=("DataOptions",), order=("Order",), preparation=("prepare",)
 )

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["CheckReport", "Engine", "Tracker", "events", "metrics"]
 
-__getattr__ = lazy_exports(
+__getattr__, __dir__ = lazy_exports(
     __name__,
     modules=("events", "metrics"),
     checking=("CheckReport",),

@@ -25,7 +25,7 @@ __all__ = [
     "scaled_step",
 ]
 
-__getattr__ = lazy_exports(
+__getattr__, __dir__ = lazy_exports(
     __name__,
     adamw=("StochasticAdamW",),
     base=("scaled_step",),

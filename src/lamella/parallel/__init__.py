@@ -35,7 +35,7 @@ __all__ = [
     "vocabulary_embedding",
 ]
 
-__getattr__ = lazy_exports(
+__getattr__, __dir__ = lazy_exports(
     __name__,
     context=("attention_over_heads",),
     launcher=("launch",),
