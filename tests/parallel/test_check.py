@@ -9,8 +9,8 @@ from torch import nn
 from transformers import AutoConfig
 
 from lamella import Loss, ModelProvider, UserError, spmd
-from lamella.loop.check_shrink import shrunken_layout
 from lamella.loop.checking import check
+from lamella.loop.stand_ins import shrunken_layout
 from lamella.models.plans import decoder_plan
 from lamella.parallel import Layout, Plan, Style, columnwise, rowwise
 from lamella.parallel.layout import workable_layouts
@@ -111,7 +111,26 @@ def test_numbers_catch_what_types_cannot():
     report = check(mlp(Centred(), Plan()), ROWS, squares, parallel="dp=2")
     assert (report.ok, report.type_error) == (False, None)
     assert {"0.weight", "2.weight"} <= report.mismatches.keys()
-    assert "gradients  FAILED" in str(report)
+    assert "gradients  FAILED" in str(report) and "look in the forward pass" in str(report)
+
+
+class Scaled(nn.Module):
+    """Takes a width from its input, which under tp is that of a shard."""
+
+    def forward(self, x):
+        return x / x.shape[-1]
+
+
+def test_a_wrong_number_is_traced_to_its_module():
+    report = check(mlp(Scaled(), Plan(tp={"0": columnwise(), "2": rowwise()})), ROWS, squares, parallel="tp=2")
+    assert (report.ok, report.type_error) == (False, None)
+    assert "the output of 1 is the first to differ from one process's: it is 2 times" in str(report)
+
+
+def test_a_misspelt_parameter_is_refused():
+    plan = Plan(tp={"0": Style({"weight": spmd.S(0), "bais": spmd.S(0)}), "2": rowwise()})
+    with pytest.raises(UserError, match="If you mean 'bias'"):
+        check(mlp(nn.Tanh(), plan), ROWS, squares, parallel="tp=2")
 
 
 def test_an_impossible_layout_is_refused_at_the_models_real_size(tmp_path):

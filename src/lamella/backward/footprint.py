@@ -60,6 +60,11 @@ def trace_footprint(model: nn.Module, blocks: Sequence[str], args: Any, kwargs: 
     args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
     tracer = _Tracer(resident=list(state.values()))
     with ExitStack() as stack:
+        for module in model.modules():
+            # In training it refuses a single row. It keeps its input either way.
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                stack.callback(module.train, module.training)
+                module.eval()
         for name in blocks:
             block = model.get_submodule(name)
             stack.enter_context(block.register_forward_pre_hook(tracer.enter(name), with_kwargs=True))

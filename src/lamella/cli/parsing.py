@@ -56,7 +56,7 @@ class Invocation:
     def _given(self, fields: Mapping[str, FieldInfo], arguments: Sequence[str]) -> dict[str, Any]:
         """The values of the flags that were given."""
         for written in (argument.partition("=")[0] for argument in arguments if argument.startswith("--")):
-            if (ours := KNOWN_ELSEWHERE_AS.get(written[2:].replace("-", "_"))) in fields:
+            if (ours := KNOWN_ELSEWHERE_AS.get(written[2:].replace("-", "_"), "")) in fields:
                 raise UserError(f"There is no option {written}. Did you mean {flag(ours)}?")
         groups = [
             (title, dataclasses.make_dataclass("Flags", [_flag(name, fields[name]) for name in names]))

@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +15,29 @@ from torch import Tensor, nn
 
 from lamella.errors import UserError
 from lamella.loop.batches import Share
-from lamella.loop.check_shrink import ODD_VOCABULARY, random_tokens, shrunken_layout, write_shrunken_model
 from lamella.loop.config import CheckConfig
 from lamella.loop.engine import Engine
 from lamella.loop.job import Job
 from lamella.loop.providers import ModuleProvider
+from lamella.loop.stand_ins import ODD_VOCABULARY, random_tokens, shrunken_layout, write_shrunken_model
 from lamella.loop.tasks.language import LanguageModelling
-from lamella.parallel import Layout, Mesh, Microbatch, launch
+from lamella.parallel import Layout, Mesh, Microbatch, Plan, launch
 from lamella.parallel.parameters import allocate
-from lamella.parallel.typecheck import check_types
+from lamella.parallel.typecheck import check_types, first_difference
 from lamella.seeds import derive_seed
 from lamella.spmd import SpmdTypeError
 from lamella.state.pieces import piece_of
 
 # A sum that is missing or made twice is wrong by about its own size; fp32 rounding, by a millionth of it.
 TOLERANCE = 1e-4
+# A parameter that starts at zero, like a bias or half an adapter, would hide the mistakes that involve it.
+_NOISE = 0.02
 
 
 @dataclass(frozen=True)
 class CheckReport:
+    """What `check` found. Printed, it is the output of `lamella check`."""
+
     layout: Layout
     """The layout that ran: the one asked for or, beyond 8 ranks, the smallest with the same axes."""
     type_error: str | None = None
@@ -41,6 +45,8 @@ class CheckReport:
     """For the loss and each gradient, the largest difference from one process, relative to the largest entry."""
     training_mode: bool = True
     """False if the model is random in training, as with dropout, so that it was compared in evaluation mode."""
+    origin: str | None = None
+    """Where wrong numbers first arise, if that can be told."""
 
     @property
     def ok(self) -> bool:
@@ -53,6 +59,8 @@ class CheckReport:
 
     def __str__(self) -> str:
         lines = [f"layout     {self.layout}, on {self.layout.world_size} local ranks"]
+        if self.layout.world_size == 1:
+            lines = ["layout     one process, so nothing parallel was checked. Give --parallel, such as tp=2."]
         if self.type_error is not None:
             return "\n".join([*lines, f"types      FAILED: {self.type_error}"])
         lines.append("types      ok")
@@ -60,6 +68,8 @@ class CheckReport:
         if wrong := self.mismatches:
             lines.append(f"gradients  FAILED: {len(wrong)} of {len(self.errors)} differ from one process{mode}")
             lines += [f"  {name}: by {error:.2g} of its size" for name, error in list(wrong.items())[:10]]
+            half = "differs, so look in the forward" if "loss" in wrong else "is right, so look in the backward"
+            lines.append(f"cause      {self.origin or f'the loss {half} pass'}")
         else:
             worst = max(self.errors.values())
             lines.append(f"gradients  ok: all differ from one process by at most {worst:.1e} of their size{mode}")
@@ -110,9 +120,13 @@ def check(model: Any, data: Any = None, task: Any = None, **options: Any) -> Che
         try:
             if layout.world_size == 1:
                 return _on_each_rank(options, reference)
-            return launch(_on_each_rank, layout.world_size, options, reference)
+            report = launch(_on_each_rank, layout.world_size, options, reference)
         except SpmdTypeError as error:
             return CheckReport(layout, type_error=str(error))
+        if report.ok or (sharding := Layout(tp=layout.tp, cp=layout.cp)).world_size == 1:
+            return report
+        options["parallel"] = str(sharding)
+        return replace(report, origin=launch(_find_origin, sharding.world_size, options, reference.training_mode))
 
 
 def _job(options: Mapping[str, Any]) -> Job[CheckConfig]:
@@ -145,7 +159,7 @@ def _on_each_rank(options: Mapping[str, Any], reference: _Reference) -> CheckRep
     job = _job(options)
     with Mesh.start(job.config.layout, "cpu", job.config.timeout) as mesh:
         engine, shares = _start(job, mesh)
-        _check_types(_job(options), engine, shares[0])
+        check_types(*_unsharded(options, engine, shares[0]), job.config.pipeline_schedule)
         loss = _step(engine, shares, reference.training_mode)
         errors = {"loss": _difference(torch.tensor(loss), torch.tensor(reference.loss), abs(reference.loss))}
         sizes = {name: float(g.abs().max()) for name, g in reference.gradients.items() if g is not None and g.numel()}
@@ -163,15 +177,22 @@ def _on_each_rank(options: Mapping[str, Any], reference: _Reference) -> CheckRep
     return CheckReport(mesh.layout, None, worst, reference.training_mode)
 
 
+def _find_origin(options: Mapping[str, Any], training_mode: bool) -> str | None:
+    job = _job(options)
+    with Mesh.start(job.config.layout, "cpu", job.config.timeout) as mesh:
+        engine, shares = _start(job, mesh)
+        model, plan, _, microbatch = _unsharded(options, engine, shares[0])
+        return first_difference(model.train(training_mode), plan, mesh, microbatch)
+
+
 def _start(job: Job[CheckConfig], mesh: Mesh) -> tuple[Engine, list[Share]]:
     """The model, and this rank's microbatches of the first batch."""
     engine = Engine(job, mesh)
-    # A parameter that starts at zero, like a bias or half an adapter, would hide the mistakes that involve it.
     for name, parameter in engine.model.named_parameters():
         generator = torch.Generator().manual_seed(derive_seed(0, "check", name))
         if parameter.is_floating_point():
             mine = piece_of(parameter)
-            mine.data.add_(mine.box.of(torch.randn(parameter.shape, generator=generator)), alpha=0.02)
+            mine.data.add_(mine.box.of(torch.randn(parameter.shape, generator=generator)), alpha=_NOISE)
     return engine, next(engine.epoch(job.datasets[0]))
 
 
@@ -181,7 +202,9 @@ def _step(engine: Engine, shares: list[Share], training_mode: bool) -> float:
     return float(engine.compute_loss(shares, train=True)[0])
 
 
-def _check_types(job: Job[CheckConfig], engine: Engine, share: Share) -> None:
+def _unsharded(options: Mapping[str, Any], engine: Engine, share: Share) -> tuple[nn.Module, Plan, Mesh, Microbatch]:
+    """Another copy of the model, with the same random values on every rank, and what is needed to run it."""
+    job = _job(options)
     model = job.build_model(torch.float32)
     plan = job.provider.plan(model)
     unset = [name for name, tensor in [*model.named_parameters(), *model.named_buffers()] if tensor.is_meta]
@@ -190,6 +213,8 @@ def _check_types(job: Job[CheckConfig], engine: Engine, share: Share) -> None:
         for name, parameter in model.named_parameters():
             if name in unset:
                 parameter.normal_(std=0.1)
+            elif parameter.is_floating_point():
+                parameter.add_(torch.randn_like(parameter), alpha=_NOISE)
         for name, buffer in model.named_buffers():
             if name in unset:
                 buffer.zero_()
@@ -197,7 +222,7 @@ def _check_types(job: Job[CheckConfig], engine: Engine, share: Share) -> None:
     inputs = engine.task.inputs(model, share.batch, state)
     kwargs = inputs.kwargs | engine.balancing.inputs(share, inputs)
     microbatch = Microbatch(inputs.args, kwargs, lambda out: engine.task.loss(out, share.batch, state).total)
-    check_types(model, plan, engine.mesh, microbatch, job.config.pipeline_schedule)
+    return model, plan, engine.mesh, microbatch
 
 
 def _difference(actual: Tensor, expected: Tensor, size: float) -> float:

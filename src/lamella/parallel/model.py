@@ -132,7 +132,8 @@ def shard_stages(
             if name in held and style.wrap is not None
         )
         for module, wrap in wraps:
-            forward = wrap(module, group)
+            if not callable(forward := wrap(module, group)):
+                raise UserError(f"A style's wrap must return the new forward of {type(module).__name__}, a function.")
             # Tasks read the model's arguments from its signature.
             module.forward = functools.wraps(module.forward)(forward) if module in stages else forward
     replace_parameters(stages, lambda name, parameter: own_shard(parameter, placements[name], mesh))

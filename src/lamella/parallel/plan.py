@@ -41,8 +41,8 @@ class Style:
     """
 
     parameters: Mapping[str, AxisType] = field(default_factory=dict)
-    _: KW_ONLY
     wrap: Callable[[Any, ProcessGroup], Forward] | None = None
+    _: KW_ONLY
     uneven: bool = False
     """Whether `wrap` copes with shards of different sizes. They are cut as by `torch.chunk`."""
 
@@ -159,6 +159,14 @@ def _typed_parameters(plan: Plan, model: nn.Module, axis: str) -> Iterator[tuple
                 f"{', '.join(style.parameters)}, but this {type(module).__name__} has {', '.join(names[:4])}. Give "
                 "the style to the layer that holds them, or write a Style with these names."
             )
+        # A name that matches nothing may be a bias that this layer lacks, but not if it resembles one that has no type.
+        untyped = [name for name in names if name not in dict(found)]
+        for pattern in style.parameters:
+            if (close := get_close_matches(pattern, untyped, n=1, cutoff=0.75)) and pattern not in names:
+                raise UserError(
+                    f"The plan's {axis} style for {prefix or 'the model'} names {pattern!r}, which is no parameter of "
+                    f"it. If you mean {close[0]!r}, write that; if not, give {close[0]!r} the type I."
+                )
         yield from ((f"{prefix}.{name}".removeprefix("."), kind, style) for name, kind in found)
 
 

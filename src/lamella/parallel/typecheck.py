@@ -1,5 +1,6 @@
 """Proves that a plan computes what one device would, by type-checking a step."""
 
+import copy
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,10 +28,7 @@ def check_types(model: nn.Module, plan: Plan, mesh: Mesh, microbatch: Microbatch
     all the stages in turn, sharded along the other axes. `model` needs real values, and is used up.
     """
     plan.check(model, mesh.layout, schedule)
-    chain = cut_stages(model, plan, mesh.size("pp"), schedule)
-    stages = [stage for _, stage in chain]
-    placements = place_parameters(model, plan, mesh, chain)
-    shard_stages(model, stages, plan, placements, mesh)
+    stages, placements = _shard(model, plan, mesh, schedule)
     args, kwargs, finish = padded(plan, microbatch, mesh.size("tp", "cp"))
 
     # With experts, the data axis is known by its parts. It is checked locally: its ranks' rows have no order.
@@ -50,6 +48,32 @@ def check_types(model: nn.Module, plan: Plan, mesh: Mesh, microbatch: Microbatch
         with spmd.no_typecheck():
             loss = finish(outputs).clone()
         spmd.assert_type(loss, {"data": P}, I).backward()
+
+
+def first_difference(model: nn.Module, plan: Plan, mesh: Mesh, microbatch: Microbatch) -> str | None:
+    """Where a well-typed model, sharded over a mesh of `tp` and `cp` alone, first parts from itself on one device.
+
+    All ranks give the same model and microbatch. The model is used up.
+    """
+    twin = copy.deepcopy(model)
+    (sharded,), placements = _shard(model, plan, mesh, "1f1b")
+    args, kwargs, _ = padded(plan, microbatch, mesh.size("tp", "cp"))
+    with spmd.set_current_mesh({axis: mesh.group(axis) for axis in ("data", "cp", "tp")}), spmd.typecheck(local=False):
+        spmd.assert_parameter_types(sharded, lambda name: _declared(placements.get(name)))
+        spmd.assert_type([args, kwargs], I)
+        try:
+            spmd.compare(sharded, twin, *args, **kwargs)
+        except spmd.SpmdTypeError as error:
+            return error.problem.replace("the twin", "one process")
+    return None
+
+
+def _shard(model: nn.Module, plan: Plan, mesh: Mesh, schedule: str) -> tuple[list[nn.Module], dict[str, Placement]]:
+    chain = cut_stages(model, plan, mesh.size("pp"), schedule)
+    stages = [stage for _, stage in chain]
+    placements = place_parameters(model, plan, mesh, chain)
+    shard_stages(model, stages, plan, placements, mesh)
+    return stages, placements
 
 
 @contextmanager
