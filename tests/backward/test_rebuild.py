@@ -157,6 +157,24 @@ def test_a_tensor_and_a_generator_that_are_plain_attributes():
     assert_unchanged_by_wrap(model, mlp_loss, "recompute")
 
 
+def test_a_statistic_that_is_updated_with_gradients_enabled():
+    def block(m, x):
+        y = m.linear(x)
+        m.mean.mul_(0.9).add_(y.mean(0), alpha=0.1)
+        return y.sin().sin()
+
+    means = []
+    for policy in ("keep", "recompute"):
+        torch.manual_seed(0)
+        model = chain_of(block, 1)
+        model[0].register_buffer("mean", torch.zeros(8))
+        with wrap(model, policy):
+            for _ in range(3):
+                mlp_loss(model).backward()
+        means.append(model[0].mean)
+    assert torch.equal(*means)
+
+
 @every_policy
 def test_an_input_that_was_made_in_inference_mode(policy):
     with torch.inference_mode():

@@ -246,6 +246,9 @@ def test_the_date_in_the_fingerprint_gives_the_same_tokens_on_another_day(tmp_pa
     assert on(1, "here", sources).fingerprint["template_date"] is None
     tokenizer.chat_template = "{{ strftime_now('%d %b %Y') }}" + CHAT_TEMPLATE
     assert tokenizer.decode(next(on(1, "here", sources[:1]).examples())["input_ids"]).startswith("01 May 2030")
+    entries = len(list(tmp_path.glob("here/data/*")))
+    on(2, "here", sources[:1], template_date="2030-05-01")
+    assert len(list(tmp_path.glob("here/data/*"))) == entries
     first = on(2, "here", sources).fingerprint
     assert on(3, "here", sources).fingerprint == first != on(3, "there", sources).fingerprint
     assert on(3, "there", sources, template_date=first["template_date"]).fingerprint == first

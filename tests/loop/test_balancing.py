@@ -104,5 +104,5 @@ def test_an_adapter_cannot_carry_the_bias(files, tmp_path):
 
 
 def test_check_passes(files):
-    report = lamella.loop.check(str(files / "base"), parallel="dp=2,tp=2,ep=2", balancing_loss=0.5)
+    report = lamella.check(str(files / "base"), parallel="dp=2,tp=2,ep=2", balancing_loss=0.5)
     assert report.ok, str(report)

@@ -28,7 +28,7 @@ def shape(folder, name):
 
 def test_less_memory_gives_leaner_and_slower_plans(tmp_path):
     model = shape(tmp_path, "8b")
-    plans = [lamella.loop.plan(model, seq_len=8192, batch_size=1, memory=f"{size}GiB") for size in (140, 76, 65, 40)]
+    plans = [lamella.plan(model, seq_len=8192, batch_size=1, memory=f"{size}GiB") for size in (140, 76, 65, 40)]
     assert all(plan["fits"] and plan["peak_bytes"] < plan["budget_bytes"] for plan in plans)
     assert [plan["breakdown"]["parameters"] for plan in plans] == [2 * 8_030_261_248] * 4
     assert set(plans[0]["policies"]) == {"keep"}
@@ -41,21 +41,21 @@ def test_less_memory_gives_leaner_and_slower_plans(tmp_path):
 
 @pytest.mark.parametrize(("name", "seq_len"), [("8b", 131_072), ("14b", 4096)])
 def test_jobs_beyond_the_card_fit_with_the_host(tmp_path, name, seq_len):
-    plan = lamella.loop.plan(shape(tmp_path, name), seq_len=seq_len, batch_size=1, memory="79GiB")
+    plan = lamella.plan(shape(tmp_path, name), seq_len=seq_len, batch_size=1, memory="79GiB")
     assert plan["fits"]
     assert 0 < plan["host_bytes"] < 100 * GIB
 
 
 def test_a_misfit_names_a_layout_that_fits(tmp_path):
     options = {"seq_len": 4096, "batch_size": 64, "memory": "80GiB"}
-    plan = lamella.loop.plan(shape(tmp_path, "70b"), **options)
+    plan = lamella.plan(shape(tmp_path, "70b"), **options)
     assert not plan["fits"]
     layout = plan["advice"].split("--parallel ")[1].split(", ")[0].rstrip(".")
-    assert lamella.loop.plan(tmp_path, parallel=layout, **options)["fits"]
+    assert lamella.plan(tmp_path, parallel=layout, **options)["fits"]
 
 
 def test_layouts_are_ranked(tmp_path):
-    plan = lamella.loop.plan(shape(tmp_path, "70b"), seq_len=4096, batch_size=32, memory="80GiB", devices=32)
+    plan = lamella.plan(shape(tmp_path, "70b"), seq_len=4096, batch_size=32, memory="80GiB", devices=32)
     assert plan["parallel"] == plan["layouts"][0]["parallel"]
     assert all(lamella.parallel.Layout.parse(each["parallel"]).world_size == 32 for each in plan["layouts"])
     speeds = [each["tokens_per_s"] for each in plan["layouts"]]
@@ -96,7 +96,7 @@ def cross_entropy(logits, batch):
 def test_a_loss_of_ones_own_is_charged_for_whole_logits(tmp_path, layout):
     options = {"seq_len": 8192, "batch_size": 1, "memory": "200GiB", "policy": "recompute", "parallel": layout}
     logits = 8192 * 128_256
-    fused, own = (lamella.loop.plan(shape(tmp_path, "8b"), task=task, **options) for task in ("sft", cross_entropy))
+    fused, own = (lamella.plan(shape(tmp_path, "8b"), task=task, **options) for task in ("sft", cross_entropy))
     assert fused["breakdown"]["activations"] < 14 * logits < own["breakdown"]["activations"] < 20 * logits
 
 
@@ -118,15 +118,15 @@ def test_a_run_plans_for_the_logits_that_its_task_takes(tmp_path, family):
         trainer = lamella.Trainer(model, chat_rows(4), task, out=tmp_path / str(index), steps=1, quiet=True, **options)
         trainer.fit()
         peaks.append(trainer.engine.memory.peak_bytes)
-        assert peaks[-1] == lamella.loop.plan(model, task=task, **options)["peak_bytes"]
+        assert peaks[-1] == lamella.plan(model, task=task, **options)["peak_bytes"]
         assert (trainer.engine.memory.breakdown["activations"] > 16 * 2 * 64 * 4096) == (task != "sft")
     assert peaks[0] < peaks[1] == peaks[2]
 
 
 def test_gpt2_is_planned_at_its_own_length_and_with_lora(tmp_path):
     transformers.GPT2Config().save_pretrained(tmp_path)
-    whole, adapted = (lamella.loop.plan(tmp_path, memory="80GiB", lora_rank=rank) for rank in (None, 8))
-    assert whole == lamella.loop.plan(tmp_path, memory="80GiB", seq_len=1024)
+    whole, adapted = (lamella.plan(tmp_path, memory="80GiB", lora_rank=rank) for rank in (None, 8))
+    assert whole == lamella.plan(tmp_path, memory="80GiB", seq_len=1024)
     assert whole["breakdown"]["parameters"] == 2 * 124_439_808
     # The inputs and outputs of a block's four layers add up to 16 widths.
     adapters = 12 * 8 * 16 * 768
@@ -137,8 +137,8 @@ def test_gpt2_is_planned_at_its_own_length_and_with_lora(tmp_path):
 
 def test_lora_fits_where_the_whole_model_does_not(tmp_path):
     model, options = shape(tmp_path, "8b"), {"seq_len": 2048, "batch_size": 1, "memory": "24GiB"}
-    assert "--lora-rank 16" in lamella.loop.plan(model, **options)["advice"]
-    plan = lamella.loop.plan(model, lora_rank=16, **options)
+    assert "--lora-rank 16" in lamella.plan(model, **options)["advice"]
+    plan = lamella.plan(model, lora_rank=16, **options)
     assert plan["fits"]
     assert plan["breakdown"]["optimizer"] == 2 * 2 * 41_943_040  # PEFT's count for all linear layers
 

@@ -90,7 +90,7 @@ def test_classification_matches_transformers(model, tmp_path):
     options = {"seq_len": 32, "lr": 1e-3}
     train(tmp_path, model, LABELLED, "classify", steps=1, **options)
     reference = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
-    predictions = lamella.loop.predict(tmp_path / "model", [{"text": row["text"]} for row in LABELLED], **QUIET)
+    predictions = lamella.predict(tmp_path / "model", [{"text": row["text"]} for row in LABELLED], **QUIET)
     main(["export", str(tmp_path), "--out", str(tmp_path / "again")])
     records, gradients = train(tmp_path, model, LABELLED, "classify", steps=2, micro_batch_size=2, **options)
 
@@ -132,7 +132,7 @@ def test_embeddings_match_infonce_on_transformers(model, tmp_path):
     loss.backward()
     assert_same_step(records[0], gradients[0], loss, reference, prefix="model.")
 
-    found = lamella.loop.predict(tmp_path / "model", [{"text": text} for text in anchors], "embed", **QUIET)
+    found = lamella.predict(tmp_path / "model", [{"text": text} for text in anchors], "embed", **QUIET)
     expected = embed(transformers.AutoModel.from_pretrained(tmp_path / "model"), anchors)
     torch.testing.assert_close(torch.tensor([row["embedding"] for row in found]), expected)
 
@@ -156,7 +156,7 @@ def test_predict_gives_transformers_log_probabilities_for_each_row_in_order(mode
 
 def test_predict_runs_any_module_and_calls_the_hook():
     layer, rows, seen = torch.nn.Linear(3, 2), list(torch.randn(5, 3)), []
-    assert lamella.loop.predict(layer, rows, lamella.Task(), hook=seen.append, batch_size=2, **QUIET) == []
+    assert lamella.predict(layer, rows, lamella.Task(), hook=seen.append, batch_size=2, **QUIET) == []
     torch.testing.assert_close(torch.tensor([row["output"] for row in seen]), layer(torch.stack(rows)))
 
 
@@ -197,9 +197,7 @@ def everything(model, folder, layouts):
     found = {}
     for layout in layouts:
         options = {"parallel": layout, "batch_size": 4, "seq_len": 64}
-        found[layout] = [
-            row["token_log_probs"] for row in lamella.loop.predict(model, chat_rows(7), **options, **QUIET)
-        ]
+        found[layout] = [row["token_log_probs"] for row in lamella.predict(model, chat_rows(7), **options, **QUIET)]
         for task, rows in JOBS.items():
             out = folder / f"{task}-{layout}"
             more = {"eval_data": rows[:1], "samples": 1} if task == "dpo" and "tp" not in layout else {}

@@ -414,7 +414,7 @@ def test_check_follows_the_policy_and_the_microbatches():
             block.calls = itertools.count(1)
         return model
 
-    assert lamella.check(Net, points(), squared_error, policy="recompute", micro_batch_size=1).ok
+    assert lamella.check(Net, points(), squared_error, policy="recompute+offload", micro_batch_size=1).ok
     assert lamella.check(drifting, points(), squared_error).ok
     assert not lamella.check(drifting, points(), squared_error, policy="recompute").ok
     assert not lamella.check(Net, points(), mean_error, micro_batch_size=1).ok

@@ -131,6 +131,9 @@ def test_a_misspelt_parameter_is_refused():
     plan = Plan(tp={"0": Style({"weight": spmd.S(0), "bais": spmd.S(0)}), "2": rowwise()})
     with pytest.raises(UserError, match="If you mean 'bias'"):
         check(mlp(nn.Tanh(), plan), ROWS, squares, parallel="tp=2")
+    projections = nn.ModuleDict({f"{name}_proj": nn.Linear(4, 4, bias=False) for name in "qkvo"})
+    globbed = Plan(tp={"": Style({"[qkv]_proj.weight": spmd.S(0)})})
+    assert len(globbed.parameter_types(projections, "tp")) == 3
 
 
 def test_an_impossible_layout_is_refused_at_the_models_real_size(tmp_path):

@@ -78,7 +78,9 @@ class Conditions:
             return value.copy() if type(value) in (list, dict, set) else value
         if value.grad_fn is not None:
             # Left by the last call, like a side loss. Its graph would keep every earlier call alive in turn.
-            return value.detach().requires_grad_()
+            leaf = value.detach().requires_grad_()
+            # A running statistic that is updated with gradients enabled is one too, and will be written to.
+            return leaf.clone() if value.numel() <= _SMALL_BUFFER else leaf
         if value.requires_grad or value.is_inference():  # the block cannot write to these
             return value
         self._buffers[name] = value, value._version

@@ -58,13 +58,19 @@ def _code_digest() -> str:
     return digest([path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))])
 
 
+def peek(key: Any) -> tuple[Path, Any]:
+    """The folder for `key` and its JSON value, which is None if it has not been built."""
+    folder = cache_folder() / digest([_code_digest(), key])
+    return folder, _read(folder)
+
+
 def cached(key: Any, build: Callable[[Path], Any]) -> tuple[Path, Any]:
     """The folder for `key`, and the JSON value that `build` returned when it filled that folder.
 
     One process builds while the others wait on a file lock, which has no time limit and dies with its holder.
     """
-    folder = cache_folder() / digest([_code_digest(), key])
-    if (summary := _read(folder)) is not None:
+    folder, summary = peek(key)
+    if summary is not None:
         return folder, summary
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

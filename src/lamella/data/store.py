@@ -13,7 +13,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from lamella.data.cache import cached, mapped
+from lamella.data.cache import cached, mapped, peek
 from lamella.data.encoding import DOCUMENT, LEARNED, Draft, Encoder
 from lamella.data.options import DataOptions
 from lamella.data.rows import BadRow
@@ -60,8 +60,15 @@ def tokenized(source: Source, tokenizer: Any, vocab_size: int, shaper: Shaper, o
         encoder = Encoder(tokenizer, vocab_size, options.template_date or date.today())
         return asdict(_write(folder, source, encoder, shaper, options))
 
-    reading = options.model_dump(mode="json", include={"columns", "skip_bad_rows", "encoding", "template_date"})
-    folder, summary = cached([source.name, source.identity(), reading, key], build)
+    reading = options.model_dump(mode="json", include={"columns", "skip_bad_rows", "encoding"})
+    undated = [source.name, source.identity(), reading, key]
+    if options.template_date is None:
+        folder, summary = cached(undated, build)
+    else:
+        # A run that resumes names the day on which it first tokenized, and should find those tokens.
+        day, (folder, summary) = options.template_date.isoformat(), peek(undated)
+        if summary is None or summary["template_date"] not in (None, day):
+            folder, summary = cached([undated, day], build)
     return Store(folder, Summary(**summary), mapped(folder / "tokens", "<u4"), mapped(folder / "documents", DOCUMENT))
 
 

@@ -103,6 +103,7 @@ def check(model: Any, data: Any = None, task: Any = None, **options: Any) -> Che
     rows = 2 * layout.data_size * layout.pp + 1
     options |= {"device": "cpu", "dtype": "float32", "batch_size": rows, "memory": None, "eval_fraction": None}
     options["passes"] = None  # They change the gradient on purpose.
+    options["policy"] = job.config.policy.removesuffix("+offload")  # A CPU has nowhere to offload to.
     if data is None or not job.config.data:
         if provider.vocab_size is None or not isinstance(job.task, LanguageModelling):
             raise UserError("check needs --data: it can make up rows only for next-token prediction.")

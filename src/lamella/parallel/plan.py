@@ -162,7 +162,8 @@ def _typed_parameters(plan: Plan, model: nn.Module, axis: str) -> Iterator[tuple
         # A name that matches nothing may be a bias that this layer lacks, but not if it resembles one that has no type.
         untyped = [name for name in names if name not in dict(found)]
         for pattern in style.parameters:
-            if (close := get_close_matches(pattern, untyped, n=1, cutoff=0.75)) and pattern not in names:
+            unmatched = not any(fnmatchcase(name, pattern) for name in names)
+            if unmatched and (close := get_close_matches(pattern, untyped, n=1, cutoff=0.75)):
                 raise UserError(
                     f"The plan's {axis} style for {prefix or 'the model'} names {pattern!r}, which is no parameter of "
                     f"it. If you mean {close[0]!r}, write that; if not, give {close[0]!r} the type I."
