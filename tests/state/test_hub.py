@@ -1,9 +1,10 @@
+import importlib
 import json
 
-import httpx
 import huggingface_hub
 import pytest
 import torch
+from huggingface_hub import errors
 from torch import nn
 
 from lamella.errors import UserError
@@ -51,6 +52,7 @@ def test_the_hubs_refusals_are_explained(cache, monkeypatch, status, code, messa
     from huggingface_hub.utils import _http
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    httpx = importlib.import_module(errors.HTTPError.__module__)  # Whichever the Hub client is built on.
     transport = httpx.MockTransport(lambda request: httpx.Response(status, headers={"X-Error-Code": code}))
     monkeypatch.setattr(_http, "_GLOBAL_CLIENT", httpx.Client(transport=transport))
     with pytest.raises(UserError, match=message):

@@ -138,7 +138,6 @@ def _fetch_model(name: str, weights: bool, allow_pickle: bool) -> Path:
 
 
 def fetch(name: str, patterns: list[str]) -> Path:
-    import httpx
     from huggingface_hub import constants, errors, snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -151,7 +150,8 @@ def fetch(name: str, patterns: list[str]) -> Path:
     with writing(Path(constants.HF_HUB_CACHE)):
         try:
             return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=SlowOnly))
-        except (httpx.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        # `HTTPError` is that of the Hub client's own HTTP library, which differs between its versions.
+        except (errors.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
             raise UserError(_explain(name, error)) from error
 
 
