@@ -271,3 +271,12 @@ def test_smollm2():
     assert talk["input_ids"] == tokenizer.apply_chat_template(row["messages"], return_dict=False)
     assert learned(talk, tokenizer) == ["Tout droit 🚉<|im_end|>", "De rien.<|im_end|>"]
     assert learned(joined, tokenizer) == ["lo<|im_end|>"]
+
+
+@pytest.mark.parametrize("pattern", ["%d %b %Y", "%Y-%m-%d", "%A, %B %-d, %y at %H:%M", "100%% on day %j"])
+def test_a_templates_date_is_that_of_strftime(tokenizer, pattern):
+    day = date(2030, 5, 1)
+    shown = "{% if strftime_now is defined %}{{ strftime_now('" + pattern + "')[:99] }}{% endif %}|"
+    tokenizer.chat_template = "  " + shown + CHAT_TEMPLATE
+    example = next(rows_of([chat("Q", "A")], tokenizer, template_date=day).examples())
+    assert tokenizer.decode(example["input_ids"]).startswith(day.strftime(pattern) + "|")

@@ -12,6 +12,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from itertools import groupby, product
 from pathlib import Path
 from typing import Any
@@ -73,9 +74,21 @@ class Calendar:
     day: date
     shown: bool = False
 
-    def strftime(self, pattern: str) -> str:
+    def dated(self, template: str) -> str:
+        """The template, with `strftime_now` defined in Jinja: transformers lets only plain data into a template."""
+        if "strftime_now" not in template:
+            return template
         self.shown = True
-        return self.day.strftime(pattern)
+        return self._macro + template
+
+    @cached_property
+    def _macro(self) -> str:
+        values = {f"%{code}": self.day.strftime(f"%{code}") for code in "aAbBcdDeFGHIjmMpSTuUVwWxXyYzZ"}
+        values |= {f"%-{code}": str(int(values[f"%{code}"])) for code in "dHIjm"}
+        filled = "part" + "".join(f" | replace('{code}', {json.dumps(value)})" for code, value in values.items())
+        parts = "{% for part in pattern.split('%%') %}{{ '' if loop.first else '%' }}{{ " + filled + " }}{% endfor %}"
+        # Jinja drops the line end after a block, and the template then begins a line, as it did before.
+        return "{% macro strftime_now(pattern) %}" + parts + "{% endmacro %}\n"
 
 
 class Template:
@@ -144,7 +157,7 @@ class Template:
                 tools=chat.tools,
                 add_generation_prompt=prompt,
                 tokenize=False,
-                strftime_now=self.calendar.strftime,
+                chat_template=self.calendar.dated(self.tokenizer.get_chat_template(tools=chat.tools)),
                 **chat.template_options,
             )
         except Exception as error:  # a template is a program, and can raise anything
