@@ -88,10 +88,14 @@ def test_running_statistics_take_the_type_of_the_batch():
     assert on(norm.running_mean) is on(norm.running_var) is V
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="these calls do not reach a function mode in older versions")
 def test_what_arrives_from_one_rank():
     dist.recv((buffer := torch.zeros(2, 4))[0], 1)
     dist.reduce(on_one_rank := typed(P, grad=False), 0)
     assert not spmd.has_local_type(buffer) and not spmd.has_local_type(on_one_rank)
+
+
+def test_what_is_broadcast():
     dist.broadcast(seed := typed(V, grad=False), 0)
     dist.broadcast(weight := typed(I), 0)
     assert (on(seed), on(weight)) == (R, I)

@@ -1,5 +1,7 @@
 """Rules for Functions, operators and kernels: their coverage check, and `rulecheck`."""
 
+import inspect
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -66,8 +68,13 @@ def scaled_softmax(x: torch.Tensor, scale: float = 2.0) -> torch.Tensor:
 
 
 def test_a_rule_types_a_function_through_any_alias(tp):
-    alias = product(product_rule).apply
+    function = product(product_rule)
+    alias = function.apply
     with spmd.typecheck(local=False):
+        if inspect.isbuiltin(alias):  # From torch 2.14 on, only an alias that is taken under the checker is seen.
+            with pytest.raises(SpmdTypeError, match=r"call Product\.apply"):
+                alias(typed(R), typed(R))
+            alias = function.apply
         assert on(alias(typed(S(1)), typed(S(1)))) is P
         assert on(alias(typed(R), typed(S(0)))) == S(1)
         assert on(alias(typed(P), typed(R))) is P

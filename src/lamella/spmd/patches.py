@@ -1,6 +1,7 @@
 """Reaches the parts of PyTorch that a function mode does not see. All of it is undone when the checker stops."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch._functorch import vmap
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lamella.spmd import dtensor
@@ -17,7 +18,7 @@ from lamella.spmd.functions import Call, apply_function, run_typed
 from lamella.spmd.gradients import check_gradients
 from lamella.spmd.mesh import MeshAxis
 from lamella.spmd.tensor_type import set_type, type_of
-from lamella.spmd.types import V
+from lamella.spmd.types import SpmdTypeError, V
 
 if TYPE_CHECKING:
     from lamella.spmd.checker import Checker
@@ -32,12 +33,27 @@ def _replace(checker: "Checker", owner: Any, name: str, value: Any) -> None:
 
 
 def _watch_functions(checker: "Checker") -> None:
-    # Below `Function.apply`, so that an alias such as `gelu = Gelu.apply` is seen too.
+    seen: list[Any] = []  # the Function whose call has come through `apply`, until its context is made
+
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(super(_SingleLevelFunction, cls).apply, *args, **kwargs)  # type: ignore[attr-defined]
+        def run() -> Any:
+            seen[:] = [cls]
+            return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[attr-defined]
+
         return apply_function(checker, cls, run, args, kwargs) if checker.is_checking() else run()
 
+    def refuse_alias(context: Any) -> None:
+        cls, was_seen = context._forward_cls, seen == [context._forward_cls]
+        seen.clear()
+        if checker.is_checking() and not was_seen:
+            problem = f"{cls.__name__} is called through an alias of its apply, which this torch hides from the checker"
+            raise SpmdTypeError(problem, f"call {cls.__name__}.apply(...) itself")
+
+    # Below `Function.apply`, so that an alias such as `gelu = Gelu.apply` is seen too.
     _replace(checker, _SingleLevelFunction, "apply", classmethod(apply))
+    if inspect.isbuiltin(Function.apply):  # From torch 2.14 on, it leads straight into C++.
+        _replace(checker, Function, "apply", classmethod(apply))
+        _replace(checker, BackwardCFunction, "__init__", refuse_alias)
 
 
 def _watch_backward(checker: "Checker") -> None:

@@ -118,7 +118,8 @@ class _Trial:
     """One function on one mesh. Ranks run one after another in this process, unless the function communicates."""
 
     def __init__(self, target: Any, args: Sequence[Any], sizes: Mapping[str, int], real: bool, tolerance: dict) -> None:
-        self.function = getattr(target, "apply", target)
+        # `apply` is looked up at each call, since the checker may not see one that was taken before it started.
+        self.function = lambda *values: getattr(target, "apply", target)(*values)
         self.has_rule = functions.find_typer(target) is not None
         self.args, self.real, self.tolerance = args, real, tolerance
         self.ranks = list(itertools.product(*map(range, sizes.values())))
