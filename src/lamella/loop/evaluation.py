@@ -14,7 +14,7 @@ from lamella.loop.tasks.language import LanguageModelling
 
 
 def evaluate(model: Any, data: Any, task: Any = None, **options: Any) -> dict[str, Any]:
-    """The task's loss and metrics over the data. The arguments are the `Trainer`'s, with the options of `JobConfig`."""
+    """The task's loss and metrics over the data. The arguments are the `Trainer`'s, with `lamella eval`'s options."""
     job = Job(JobConfig, {"model": model, "data": data, "task": task, **options})
     if job.config.task == "dpo":
         raise UserError("DPO's loss compares a model with the one that its run began from. Train with --eval-data.")

@@ -33,7 +33,7 @@ def predict(
     hook: Callable[[Result], object] | None = None,
     **options: Any,
 ) -> list[Result]:
-    """Run the model over the data. The arguments are the `Trainer`'s, with the options of `JobConfig`.
+    """Run the model over the data. The arguments are the `Trainer`'s, with `lamella predict`'s options.
 
     The results go, in input order and on the main rank, to the JSONL file `out` and to `hook`. With neither, they
     are returned.

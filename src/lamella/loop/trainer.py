@@ -39,7 +39,7 @@ class Trainer:
 
     `model` is a Hugging Face id or folder, an `nn.Module`, a class or function that makes one, or a `ModelProvider`.
     `data` is files, a list of rows as they would stand in a file, a map-style data set, or a function that makes one.
-    `task` is a name, a function `loss(outputs, batch) -> Loss`, or a `Task`. The options are those of `RunConfig`.
+    `task` is a name, a function `loss(outputs, batch) -> Loss`, or a `Task`. The options are `lamella train`'s.
     """
 
     engine: Engine
