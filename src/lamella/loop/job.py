@@ -64,9 +64,8 @@ class Job(Generic[Config]):
     def provider(self) -> ModelProvider:
         model = _instance(self.object("model"), ModelProvider)
         if isinstance(model, str | os.PathLike):
-            from lamella.loop.hugging_face.provider import (
-                Pretrained,
-            )  # Only a Hugging Face model pays for importing transformers.
+            # Only a Hugging Face model pays for importing transformers.
+            from lamella.loop.hugging_face.provider import Pretrained
 
             return Pretrained(self.config)
         if not (isinstance(model, ModelProvider) or callable(model)):

@@ -20,9 +20,10 @@ class Update:
     def __init__(self, job: Job[RunConfig], engine: Engine, total_steps: int) -> None:
         self._clip = job.config.clip
         self._model = engine.model
-        self.peak_lr = None if callable(job.object("optimizer")) else _peak_lr(job)
+        lr = job.provider.learning_rate if job.config.lr is None else job.config.lr
+        self.peak_lr = None if callable(job.object("optimizer")) else lr
         """None for a user's own optimizer, which brings its rates."""
-        self.optimizer = _optimizer(job, engine, total_steps)
+        self.optimizer = _optimizer(job, engine, lr, total_steps)
         self._schedule = _schedule(job, self.optimizer, total_steps)
         for group in self.optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
@@ -50,11 +51,7 @@ class Update:
         return float(self.optimizer.param_groups[0]["lr"])
 
 
-def _peak_lr(job: Job[RunConfig]) -> float:
-    return job.provider.learning_rate if job.config.lr is None else job.config.lr
-
-
-def _optimizer(job: Job[RunConfig], engine: Engine, total_steps: int) -> torch.optim.Optimizer:
+def _optimizer(job: Job[RunConfig], engine: Engine, lr: float, total_steps: int) -> torch.optim.Optimizer:
     config = job.config
     if callable(provider := job.object("optimizer")):
         optimizer = provider(engine.model, total_steps)
@@ -69,7 +66,7 @@ def _optimizer(job: Job[RunConfig], engine: Engine, total_steps: int) -> torch.o
     return create_optimizer(
         config.optimizer,
         engine.model.named_parameters(),
-        lr=_peak_lr(job),
+        lr=lr,
         weight_decay=config.weight_decay,
         betas=config.betas,
         eps=config.eps,

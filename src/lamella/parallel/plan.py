@@ -159,16 +159,20 @@ def _typed_parameters(plan: Plan, model: nn.Module, axis: str) -> Iterator[tuple
                 f"{', '.join(style.parameters)}, but this {type(module).__name__} has {', '.join(names[:4])}. Give "
                 "the style to the layer that holds them, or write a Style with these names."
             )
-        # A name that matches nothing may be a bias that this layer lacks, but not if it resembles one that has no type.
-        untyped = [name for name in names if name not in dict(found)]
-        for pattern in style.parameters:
-            unmatched = not any(fnmatchcase(name, pattern) for name in names)
-            if unmatched and (close := get_close_matches(pattern, untyped, n=1, cutoff=0.75)):
-                raise UserError(
-                    f"The plan's {axis} style for {prefix or 'the model'} names {pattern!r}, which is no parameter of "
-                    f"it. If you mean {close[0]!r}, write that; if not, give {close[0]!r} the type I."
-                )
+        _refuse_misspelling(style, names, {name for name, _ in found}, f"{axis} style for {prefix or 'the model'}")
         yield from ((f"{prefix}.{name}".removeprefix("."), kind, style) for name, kind in found)
+
+
+def _refuse_misspelling(style: Style, names: Sequence[str], typed: set[str], which: str) -> None:
+    """A name that matches nothing may be a bias that this layer lacks, but not if it resembles one that has no type."""
+    untyped = [name for name in names if name not in typed]
+    for pattern in style.parameters:
+        unmatched = not any(fnmatchcase(name, pattern) for name in names)
+        if unmatched and (close := get_close_matches(pattern, untyped, n=1, cutoff=0.75)):
+            raise UserError(
+                f"The plan's {which} names {pattern!r}, which is no parameter of it. If you mean {close[0]!r}, write "
+                f"that; if not, give {close[0]!r} the type I."
+            )
 
 
 def _parameter_splits(plan: Plan, model: nn.Module) -> list[Split]:
