@@ -19,7 +19,8 @@ multiprocessing.set_forkserver_preload(
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "torch.distributed.pipelining",
-        "transformers.modeling_utils",
+        # It imports torchao where that is installed, which starts CUDA, and no fork could then use the GPU.
+        *([] if torch.cuda.is_available() else ["transformers.modeling_utils"]),
         "transformers.models.auto.tokenization_auto",
         "pytest",
     ]
