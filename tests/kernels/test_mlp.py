@@ -1,9 +1,15 @@
+from functools import partial
+
 import pytest
 import torch
 
 from lamella.errors import UserError
 from lamella.kernels import gated_mlp, use_backend
 from tests.kernels.compare import TOLERANCE, assert_matches, everywhere, large, on_hopper, relative_error, results
+
+kept_and_recomputed = pytest.mark.parametrize(
+    "mlp", [gated_mlp, partial(gated_mlp, recompute=True)], ids=["kept", "recomputed"]
+)
 
 
 def formula(x, gate_up_weight, down_weight):
@@ -19,33 +25,37 @@ def operands(tokens, inputs, width, outputs, device, dtype=torch.bfloat16):
 
 @everywhere
 @pytest.mark.parametrize("tokens", [(3, 7), (0,)])
-def test_gated_mlp(backend, device, dtype, tokens):
-    assert_matches(gated_mlp, formula, operands(tokens, 20, 35, 12, device, dtype), backend)
+@kept_and_recomputed
+def test_gated_mlp(mlp, backend, device, dtype, tokens):
+    assert_matches(mlp, formula, operands(tokens, 20, 35, 12, device, dtype), backend)
 
 
 @on_hopper
 @pytest.mark.parametrize("sizes", [((2, 70), 72, 264, 72), ((1,), 8, 8, 1032), ((2100,), 8, 8, 8)])
-def test_the_fused_products(device, sizes, hopper):
-    assert_matches(gated_mlp, formula, operands(*sizes, device), "triton")
+@kept_and_recomputed
+def test_the_fused_products(mlp, device, sizes, hopper):
+    assert_matches(mlp, formula, operands(*sizes, device), "triton")
 
 
 @on_hopper
 @pytest.mark.parametrize("trains", range(3))
-def test_frozen_operands(device, trains, hopper):
+@kept_and_recomputed
+def test_frozen_operands(mlp, device, trains, hopper):
     fixed = operands((2, 70), 72, 264, 72, device)
 
     def with_others_fixed(function):
         return lambda x: function(*(x if i == trains else other.to(x.dtype) for i, other in enumerate(fixed)))
 
-    assert_matches(with_others_fixed(gated_mlp), with_others_fixed(formula), [fixed[trains]], "triton")
+    assert_matches(with_others_fixed(mlp), with_others_fixed(formula), [fixed[trains]], "triton")
 
 
-def test_the_activation_is_not_kept():
+@pytest.mark.parametrize(("recompute", "product"), [(False, [(5, 48)]), (True, [])])
+def test_the_activation_is_not_kept(recompute, product):
     inputs = [x.requires_grad_() for x in operands((5,), 8, 24, 8, "meta")]
     kept = []
     with use_backend("triton"), torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.shape), lambda x: x):
-        gated_mlp(*inputs)
-    assert sorted(kept) == sorted([(5, 48), *(x.shape for x in inputs)])
+        gated_mlp(*inputs, recompute=recompute)
+    assert sorted(kept) == sorted([*product, *(x.shape for x in inputs)])
 
 
 def test_mismatched_weights_are_refused():
@@ -67,8 +77,9 @@ def test_the_fast_sigmoid_is_as_good_as_bf16():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [((3001,), 576, 1536, 576), ((3001,), 2048, 8192, 2048)])
-def test_real_sizes(sizes):
-    assert_matches(gated_mlp, formula, operands(*sizes, "cuda"))
+@kept_and_recomputed
+def test_real_sizes(mlp, sizes):
+    assert_matches(mlp, formula, operands(*sizes, "cuda"))
 
 
 @large

@@ -22,6 +22,7 @@ def calls(length, device, dtype=torch.float32, head_dim=16, vocab=40):
         "silu_mul": (kernels.silu_mul, normal((length,), (length,))),
         "swiglu": (kernels.swiglu, normal((length, 6))),
         "mlp": (kernels.gated_mlp, normal((length, 16), (48, 16), (16, 24))),
+        "recomputed-mlp": (lambda *x: kernels.gated_mlp(*x, recompute=True), normal((length, 16), (48, 16), (16, 24))),
         "rope": (lambda x: kernels.split_rope(x, angles, angles), normal(qkv)),
         "rope-norm": (lambda x, *w: kernels.split_rope(x, angles, angles, *w), normal(qkv, (head_dim,), (head_dim,))),
         "attention": (
@@ -101,10 +102,11 @@ def launch_everything(lengths):
 def test_kernels_compile_once_for_all_lengths_and_do_not_spill():
     for target, compiled in compile_launches(launch_everything, [1, 16, 37]).items():
         names = [kernel.name for kernel in compiled]
-        # Variants: fused or separate operands; QK norm; loss with or without gradients; fp8 layouts and formats.
+        # Variants: fused or separate operands; QK norm; with or without what gradients need; fp8 layouts and formats.
         variants = {"gated_forward": 2, "gated_backward": 2, "rope_forward": 2, "rope_backward": 2}
         variants |= {"fp8_peak": 2, "fp8_cast": 4}
-        variants |= dict.fromkeys(["logits_product", "join_tiles"] if target == "sm_90" else ["cross_entropy_rows"], 2)
+        hopper = ["gate_up_product", "logits_product", "join_tiles"]
+        variants |= dict.fromkeys(hopper if target == "sm_90" else ["cross_entropy_rows"], 2)
         assert {name: names.count(name) for name in names if names.count(name) > 1} == variants, target
         assert all(kernel.spilled_bytes <= 64 for kernel in compiled), [kernel[:3] for kernel in compiled]
         assert all(kernel.shared_bytes <= (227 if target == "sm_90" else 64) << 10 for kernel in compiled)

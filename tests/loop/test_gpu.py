@@ -49,12 +49,13 @@ def test_releasing_the_gpu_frees_it_and_changes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("length", [512, 200], ids=["one document a row", "packed"])
-def test_the_tuned_gradient_is_that_of_transformers_in_fp32(tmp_path, length):
+@pytest.mark.parametrize("policy", ["keep", "recompute"])
+def test_the_tuned_gradient_is_that_of_transformers_in_fp32(tmp_path, length, policy):
     widths = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
     model = tiny_model(tmp_path / "model", **SHAPE | widths | {"vocab_size": 4096, "initializer_range": 0.02})
     ids = torch.randint(3, 4096, (8, length))
     rows = [{"input_ids": row} for row in ids.tolist()]
-    tuned = lamella.Trainer(model, rows, out=tmp_path / "run", steps=1, seq_len=512, quiet=True)
+    tuned = lamella.Trainer(model, rows, out=tmp_path / "run", steps=1, seq_len=512, policy=policy, quiet=True)
     found = {}
     tuned.on(
         events.GradientsReady, lambda _: found.update({n: p.grad for n, p in tuned.engine.model.named_parameters()})

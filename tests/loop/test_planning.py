@@ -208,3 +208,30 @@ def test_a_compiled_block_keeps_what_the_planner_counts(policy, fp8):
     saved = {tensor.untyped_storage()._cdata: tensor.untyped_storage().nbytes() for tensor in y.grad_fn.saved_tensors}
     kept = sum(size for storage, size in saved.items() if storage not in shared)
     assert kept == pytest.approx(decoder_footprint(model, 1024, on_gpu=True).blocks[0].kept[policy], rel=0.02)
+
+
+@pytest.mark.parametrize("compile", [False, {"backend": "aot_eager_decomp_partition"}], ids=["eager", "compiled"])
+def test_a_rebuilt_block_does_not_run_its_mlp_forward(compile):
+    pytest.importorskip("triton")
+    with torch.device("meta"):
+        sizes = {"hidden_size": 128, "intermediate_size": 448, "heads": 2, "kv_heads": 1, "head_dim": 64}
+        model = Decoder(DecoderConfig(vocab_size=64, layers=1, **sizes)).bfloat16()
+        x = torch.empty(1, 64, 128, dtype=torch.bfloat16, requires_grad=True)
+        rotation = model.rope(torch.zeros(1, 64))
+    model.blocks["0"].mlp.recompute = True
+    lamella.backward.wrap(model, "recompute", blocks=["blocks.0"], compile=compile)
+    with lamella.kernels.use_backend("triton"):
+        model.blocks["0"](x, *rotation).sum().backward()
+        with torch.profiler.profile() as profile:
+            model.blocks["0"](x, *rotation).sum().backward()
+    calls = {event.key: event.count for event in profile.key_averages()}
+    assert (calls["lamella::attention"], calls["lamella::gated_linears"]) == (2, 1)
+    assert all(parameter.grad is not None for parameter in model.blocks.parameters())
+
+
+def test_only_recomputed_blocks_recompute_their_mlp(tmp_path):
+    model = Decoder(DecoderConfig.from_hugging_face(tiny_config()))
+    rows = [{"input_ids": torch.arange(8), "targets": torch.arange(8)}] * 4
+    for policy in ("recompute", "selective"):
+        lamella.Trainer(model, rows, out=tmp_path / policy, steps=1, policy=policy, quiet=True, device="cpu").fit()
+        assert {block.mlp.recompute for block in model.blocks.values()} == {policy == "recompute"}

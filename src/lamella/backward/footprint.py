@@ -29,6 +29,10 @@ class Footprint:
     """The part of `kept["keep"]` and of `working` together that belongs to layers that can be tiled."""
     fixed: Mapping[Mode, float] = field(default_factory=dict)
     """Kept for each microbatch, whatever the number of its rows."""
+    spared: float = 0
+    """The part of `working` that a recomputed block does without."""
+    unfused: float = 0
+    """The part of `working` that is kept instead, if tensor parallelism parts the layers of a fused kernel."""
 
 
 @dataclass(frozen=True)

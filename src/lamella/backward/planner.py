@@ -24,6 +24,8 @@ class BlockCost:
     """Left behind by its backward pass. Zero if the gradients' buffers exist already."""
     rebuild_seconds: Mapping[Mode, float]
     offload_seconds: float
+    spared: float = 0
+    """The part of `working` that a recomputed block does without."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,10 @@ class Chain:
         transit = _IN_TRANSIT * max((block.kept[policy.mode] for block, policy in pairs if policy.offload), default=0)
         held, gradients = self.in_flight * sum(kept) + transit, self.after_the_loss
         moments = [(held + self.at_the_loss - gradients, gradients)]
-        for block, own in zip(reversed(self.blocks), reversed(kept), strict=True):
+        for (block, policy), own in zip(reversed(pairs), reversed(kept), strict=True):
             held, gradients = held - own, gradients + block.gradients
-            moments.append((held + block.kept["keep"] + block.working, gradients))
+            working = block.working - block.spared * (policy.mode == "recompute")
+            moments.append((held + block.kept["keep"] + working, gradients))
         moments.append((held - transit, gradients + self.at_the_end))
         return max(moments, key=sum)
 

@@ -27,10 +27,10 @@ class AdaptedMlp(torch.autograd.Function):
         ctx: Any, x: Tensor, gate_up: Tensor, a: Tensor, b: Tensor, down: Tensor, down_a: Tensor, down_b: Tensor
     ) -> Tensor:
         narrow, frozen = x @ a.T, x @ gate_up.T
-        out, down_narrow = _adapted_down_linear(frozen, narrow, b, down, down_a, down_b)
+        activation, down_narrow = _adapted_swiglu(frozen, narrow, b, down_a)
         ctx.for_x = x.requires_grad
         ctx.save_for_backward(x, gate_up, a, b, down, down_a, down_b, narrow, frozen, down_narrow)
-        return out
+        return sum_of_linears(activation, down.T, down_narrow, down_b.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -52,14 +52,11 @@ def _unfused(x: Tensor, gate_up: Tensor, a: Tensor, b: Tensor, down: Tensor, dow
 register_decomposition(AdaptedMlp, _unfused)
 
 
-@operator(lambda frozen, narrow, b, *down: tuple(frozen.new_empty(frozen.shape[0], x.shape[0]) for x in down[:2]))
-def _adapted_down_linear(
-    frozen: Tensor, narrow: Tensor, b: Tensor, down: Tensor, down_a: Tensor, down_b: Tensor
-) -> tuple[Tensor, Tensor]:
+@operator(lambda frozen, narrow, b, down_a: tuple(frozen.new_empty(frozen.shape[0], n) for n in down_a.shape[::-1]))
+def _adapted_swiglu(frozen: Tensor, narrow: Tensor, b: Tensor, down_a: Tensor) -> tuple[Tensor, Tensor]:
     from lamella.kernels import lora_triton
 
-    activation, down_narrow = lora_triton.forward(*(x.contiguous() for x in (frozen, narrow, b, down_a)))
-    return sum_of_linears(activation, down.T, down_narrow, down_b.T), down_narrow
+    return lora_triton.forward(*(x.contiguous() for x in (frozen, narrow, b, down_a)))
 
 
 @operator(lambda grad, grad_down_narrow, *inputs: tuple(x.new_empty(x.shape) for x in inputs))

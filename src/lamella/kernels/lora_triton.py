@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
     warps: int = 4
 
 
-FORWARD, BACKWARD = Tiling(64, 64, 1024, 3), Tiling(64, 64, 1024, 3)
+FORWARD, BACKWARD = Tiling(64, 64, 512, 3), Tiling(64, 64, 512, 3)
 
 
 @triton.jit

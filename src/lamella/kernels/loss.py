@@ -8,11 +8,11 @@ from torch.distributed import ProcessGroup
 
 from lamella.errors import UserError
 from lamella.kernels import spmd_rules
-from lamella.kernels.loss_chunks import IGNORED, TILE, head_loss, scaled_cat
+from lamella.kernels.loss_chunks import DEPTH, IGNORED, TILE, head_loss, scaled_cat
 from lamella.kernels.operators import autocast, check_floats, refuse_second_derivative
 from lamella.spmd import with_rule
 
-GPU_CHUNK_BYTES, CPU_CHUNK_BYTES = 448 << 20, 96 << 20
+GPU_CHUNK_BYTES, CPU_CHUNK_BYTES = 456 << 20, 96 << 20
 # Shards of a vocabulary may differ in size, yet their ranks have to cut the same chunks.
 SHARDED_CHUNK_TOKENS = 2048
 
@@ -76,7 +76,7 @@ def linear_log_probs(
 
 def default_chunk_tokens(vocab: int, dtype: torch.dtype, on_cpu: bool) -> int:
     budget = CPU_CHUNK_BYTES if on_cpu else GPU_CHUNK_BYTES
-    return max(TILE, budget // (vocab * dtype.itemsize) // (2 * TILE) * (2 * TILE))
+    return max(TILE, budget // (vocab * dtype.itemsize) // DEPTH * DEPTH)
 
 
 def _check(hidden: Tensor, weight: Tensor, targets: Tensor, token_weights: Tensor | None) -> None:

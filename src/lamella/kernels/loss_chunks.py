@@ -11,8 +11,10 @@ from lamella.kernels.backend import wants_triton
 from lamella.kernels.operators import operator, widen
 
 IGNORED = -100
-# Products are fastest on whole tiles, so chunks, the rows of logits and the weight's halves are multiples of this.
+# Products are fastest on whole tiles, so the rows of logits and the weight's halves are multiples of this.
 TILE = 128
+# They sum this many terms at a time, and the weight's gradient sums over the tokens of a chunk.
+DEPTH = 64
 
 
 def _round_up(size: int) -> int:
@@ -134,18 +136,19 @@ def _run_chunks(
         if fused:
             from lamella.kernels import softmax_triton
 
-            factors, x = softmax_triton.logits_gradient(*operands)
+            x = x.new_empty(x.shape) if grad_hidden is None else grad_hidden[chunk]  # which is not yet in use
+            factors = softmax_triton.logits_gradient(*operands, scaled_x=x)
         else:
             _logits_gradient(*operands, group_name)
-        if grad_hidden is not None:
-            torch.mm(logits, weight, out=grad_hidden[chunk])
-            if fused:
-                softmax_triton.scale_rows_(grad_hidden[chunk], factors)
         if for_weight:
             sums = [
                 half @ x if tokens <= chunk_tokens else _add_product(total, half, x)
                 for total, half in zip(sums, _halves(logits.T, 0), strict=True)
             ]
+        if grad_hidden is not None:
+            torch.mm(logits, weight, out=grad_hidden[chunk])
+            if fused:
+                softmax_triton.scale_rows_(grad_hidden[chunk], factors)
     return lse, picked, sums
 
 

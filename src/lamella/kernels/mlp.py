@@ -1,5 +1,6 @@
 """A whole SwiGLU feed-forward layer."""
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from lamella.spmd import with_rule
 
 
 @with_rule(spmd_rules.gated_mlp)
-def gated_mlp(x: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> Tensor:
+def gated_mlp(x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, *, recompute: bool = False) -> Tensor:
     """`F.linear(swiglu(F.linear(x, gate_up_weight)), down_weight)`.
 
-    On a GPU the activation is not kept for the backward pass, and on Hopper it is made inside the products.
+    On a GPU the activation is not kept for the backward pass, and on Hopper it is made inside the products. With
+    `recompute` only `x` is, and the backward pass makes the first product again.
     """
     x, gate_up_weight, down_weight = autocast(x), autocast(gate_up_weight), autocast(down_weight)
     inputs = x.shape[-1] if x.ndim else 0
@@ -30,14 +32,18 @@ def gated_mlp(x: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> Tensor:
     check_floats("gated_mlp", x=x, gate_up_weight=gate_up_weight, down_weight=down_weight)
     if not wants_triton(x):
         return F.linear(swiglu(F.linear(x, gate_up_weight)), down_weight)
-    out = GatedMlp.apply(x.reshape(-1, x.shape[-1]), gate_up_weight, down_weight)
+    operands = (x.reshape(-1, x.shape[-1]), gate_up_weight, down_weight)
+    if recompute:
+        out = RecomputedMlpOutput.apply(RecomputedMlp.apply(*operands), *(each.detach() for each in operands))
+    else:
+        out = GatedMlp.apply(*operands)
     return out.view(*x.shape[:-1], down_weight.shape[0])
 
 
 class GatedMlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> Tensor:
-        out, gate_up = _gated_linears(x, gate_up_weight, down_weight)
+        out, gate_up = _gated_linears(x, gate_up_weight, down_weight, True)
         ctx.wanted = (x.requires_grad, gate_up_weight.requires_grad, down_weight.requires_grad)
         ctx.save_for_backward(gate_up_weight, down_weight, gate_up, *([x] if gate_up_weight.requires_grad else []))
         return out
@@ -55,16 +61,77 @@ class GatedMlp(torch.autograd.Function):
         )
 
 
-@operator(lambda x, *weights: tuple(x.new_empty(x.shape[0], weight.shape[0]) for weight in reversed(weights)))
-def _gated_linears(x: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> tuple[Tensor, Tensor]:
+class RecomputedMlp(torch.autograd.Function):
+    """The backward pass alone. Its result stands in for that of `RecomputedMlpOutput`.
+
+    Apart, the inputs are saved before any product runs, and the rebuild of a block that ends here stops at that point.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> Tensor:
+        ctx.wanted = [x.requires_grad, gate_up_weight.requires_grad, down_weight.requires_grad]
+        ctx.save_for_backward(x, gate_up_weight, down_weight)
+        return x.new_zeros(()).expand(x.shape[0], down_weight.shape[0])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("gated_mlp")
+        x, gate_up_weight, down_weight = ctx.saved_tensors
+        gradients = _recomputed_mlp_backward(grad.contiguous(), x, gate_up_weight, down_weight, ctx.wanted)
+        return tuple(gradients[sum(ctx.wanted[:at])] if wanted else None for at, wanted in enumerate(ctx.wanted))
+
+
+class RecomputedMlpOutput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, x: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> Tensor:
+        return _gated_linears(x, gate_up_weight, down_weight, False)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, None, None, None
+
+
+def _new_outputs(x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, keep: bool) -> list[Tensor]:
+    weights = [down_weight, gate_up_weight] if keep else [down_weight]
+    return [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights]
+
+
+@operator(_new_outputs)
+def _gated_linears(x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, keep: bool) -> list[Tensor]:
+    """The layer's output and, with `keep`, its first product."""
     from lamella.kernels import gated_triton, product_triton
 
-    gate_up, activation = x.new_empty(len(x), len(gate_up_weight)), x.new_empty(len(x), down_weight.shape[1])
+    outputs = _new_outputs(x, gate_up_weight, down_weight, keep)
+    activation = x.new_empty(len(x), down_weight.shape[1])
     if product_triton.accepts(x, gate_up_weight, activation):
-        product_triton.gate_up(x, gate_up_weight, gate_up, activation)
+        product_triton.gate_up(x, gate_up_weight, outputs[1] if keep else None, activation)
     else:
+        gate_up = outputs[1] if keep else x.new_empty(len(x), len(gate_up_weight))
         gated_triton.forward(torch.mm(x, gate_up_weight.T, out=gate_up), None, activation)
-    return torch.mm(activation, down_weight.T, out=x.new_empty(len(x), len(down_weight))), gate_up
+    torch.mm(activation, down_weight.T, out=outputs[0])
+    return outputs
+
+
+def _through_down(grad: Tensor, down_weight: Tensor, gate_up: Tensor, out: Tensor, for_down: bool) -> list[Tensor]:
+    """Fill `out`, which may be `gate_up`, with the gradient of `gate_up`. Return that of `down_weight` if wanted."""
+    from lamella.kernels import gated_triton, product_triton
+
+    def new_activation() -> Tensor:
+        return grad.new_empty(len(grad), down_weight.shape[1])
+
+    def down_gradient(activation: Tensor) -> Tensor:
+        return torch.mm(grad.T, activation, out=down_weight.new_empty(down_weight.shape))
+
+    if product_triton.accepts(grad, down_weight):
+        activation = new_activation() if for_down else None
+        product_triton.down_gradient(grad, down_weight, gate_up, out, activation)
+        return [] if activation is None else [down_gradient(activation)]
+    scratch, gradients = new_activation(), []
+    if for_down:
+        gated_triton.forward(gate_up, None, scratch)
+        gradients.append(down_gradient(scratch))
+    gated_triton.backward(torch.mm(grad, down_weight, out=scratch), gate_up, None, out)
+    return gradients
 
 
 def _new_gradients(grad: Tensor, down_weight: Tensor, gate_up: Tensor, for_down: bool) -> list[Tensor]:
@@ -73,18 +140,17 @@ def _new_gradients(grad: Tensor, down_weight: Tensor, gate_up: Tensor, for_down:
 
 @operator(_new_gradients)
 def _gated_linears_backward(grad: Tensor, down_weight: Tensor, gate_up: Tensor, for_down: bool) -> list[Tensor]:
-    from lamella.kernels import gated_triton, product_triton
+    grad_gate_up = gate_up.new_empty(gate_up.shape)
+    return [grad_gate_up, *_through_down(grad, down_weight, gate_up, grad_gate_up, for_down)]
 
-    gradients = _new_gradients(grad, down_weight, gate_up, for_down)
-    shape = (len(grad), down_weight.shape[1])
-    if product_triton.accepts(grad, down_weight):
-        activation = grad.new_empty(shape) if for_down else None
-        product_triton.down_gradient(grad, down_weight, gate_up, gradients[0], activation)
-    else:
-        scratch = torch.mm(grad, down_weight, out=grad.new_empty(shape))
-        gated_triton.backward(scratch, gate_up, None, gradients[0])
-        if for_down:
-            gated_triton.forward(gate_up, None, activation := scratch)
-    if for_down and activation is not None:
-        torch.mm(grad.T, activation, out=gradients[1])
-    return gradients
+
+@operator(lambda grad, *rest: [x.new_empty(x.shape) for x in compress(rest[:3], rest[3])])
+def _recomputed_mlp_backward(
+    grad: Tensor, x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, wanted: list[bool]
+) -> list[Tensor]:
+    """No one else sees the first product here, so its gradient can take its place."""
+    for_x, for_gate_up, for_down = wanted
+    wide = torch.mm(x, gate_up_weight.T, out=x.new_empty(len(x), len(gate_up_weight)))
+    grad_down = _through_down(grad, down_weight, wide, wide, for_down)
+    products = compress([(wide, gate_up_weight), (wide.T, x)], [for_x, for_gate_up])
+    return [torch.mm(a, b, out=a.new_empty(len(a), b.shape[1])) for a, b in products] + grad_down

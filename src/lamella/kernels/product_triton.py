@@ -94,7 +94,8 @@ def _finish_gate_up(tile, row, column, arguments, WIDTH: tl.constexpr, PIECES: t
     PIECE: tl.constexpr = tile.shape[1] // PIECES
     pieces = cut_columns(tile, PIECES)
     for i in tl.static_range(PIECES):
-        gate_up.store([row, column + i * PIECE], pieces[i].to(tl.bfloat16))
+        if gate_up is not None:
+            gate_up.store([row, column + i * PIECE], pieces[i].to(tl.bfloat16))
         g, u = pieces[i].reshape(ROWS, PIECE // 2, 2).split()
         activation.store([row, (column + i * PIECE) // 2], (g * _sigmoid(g) * u).to(tl.bfloat16))
 
@@ -185,7 +186,7 @@ def _launch(kernel: Any, tiling: Tiling, a: Tensor, b: Any, width: int, *rest: A
     )  # fmt: skip
 
 
-def gate_up(x: Tensor, weight: Tensor, out: Tensor, activation: Tensor) -> None:
+def gate_up(x: Tensor, weight: Tensor, out: Tensor | None, activation: Tensor) -> None:
     """Fill `out` with `x @ weight.T`, and `activation` with its SwiGLU."""
     piece = GATE_UP.columns // GATE_UP.pieces
     outputs = _blocks(out, ROWS.value, piece), _blocks(activation, ROWS.value, piece // 2)

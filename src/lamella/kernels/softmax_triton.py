@@ -74,18 +74,25 @@ def scale_rows(x, factors, WIDTH: tl.constexpr):
 
 
 def logits_gradient(
-    x: Tensor, weight: Tensor, targets: Tensor, scales: Tensor | None, lse: Tensor, picked: Tensor, out: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Fill `lse`, `picked` and `out`. Return `factors` and `factors * x`; the logits' gradient is `factors * out`."""
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    scales: Tensor | None,
+    lse: Tensor,
+    picked: Tensor,
+    out: Tensor,
+    scaled_x: Tensor,
+) -> Tensor:
+    """Fill the last four. With the result `f`, the logits' gradient is `f * out`, and `scaled_x` is `f * x`."""
     (tokens, width), vocab = x.shape, len(weight)
     target_logits[(tokens,)](x, weight, targets, picked, vocab, width)
     summaries = product_triton.exponentiate_logits(x, weight, picked, None if scales is None else out)
-    factors, scaled_x = lse.new_empty(tokens), x.new_empty(x.shape)
+    factors = lse.new_empty(tokens)
     columns = product_triton.LOGITS.columns
     join_tiles[(tokens,)](
         summaries, targets, picked, lse, scales, out, x, scaled_x, factors, vocab, out.stride(0), columns, width
     )
-    return factors, scaled_x
+    return factors
 
 
 def scale_rows_(x: Tensor, factors: Tensor) -> None:

@@ -48,7 +48,7 @@ class Engine:
         self.memory = require_fit(work, self.config, hardware)
         if on_gpu and self.memory.peak_bytes > hardware.memory / 2:
             avoid_fragmentation()
-        self.memory.prepare(model, work.footprint)
+        self.memory.prepare(model, blocks, work.footprint)
 
         compiled = getattr(self.config, "compile", False)
         self.blocks = BlockRuntime(

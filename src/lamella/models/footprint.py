@@ -28,6 +28,8 @@ class _Widths(NamedTuple):
     products: int
     """What `selective` keeps."""
     working: int
+    spared: int = 0
+    unfused: int = 0
 
 
 def decoder_footprint(model: Decoder, length: int, on_gpu: bool) -> ModelFootprint:
@@ -94,16 +96,17 @@ def _block(model: Decoder, index: int, length: int, row: int, on_gpu: bool) -> F
     if config.window and index not in config.unwindowed_layers:
         context = min(context, config.window)
     flops = length * (2 * hidden * (qkv + queries) + 2 * active_mlp_weights(config, index) + 4 * queries * context)
-    tileable = 0 if isinstance(layer, MixtureOfExperts) else (mlp.kept + mlp.working) * scale
+    dense = not isinstance(layer, MixtureOfExperts)
+    tileable, spared = dense * (mlp.kept + mlp.working) * scale, dense * mlp.spared * scale
     # Two gradients of the hidden states, and two buffers that the compiler holds on to for reuse.
-    return Footprint(kept, (mlp.working + 4 * hidden) * scale, flops, tileable, fixed)
+    return Footprint(kept, (mlp.working + 4 * hidden) * scale, flops, tileable, fixed, spared, mlp.unfused * scale)
 
 
 def _gated(layer: Any, on_gpu: bool) -> _Widths:
-    """The fused kernel makes the activation again in the backward pass."""
+    """The fused kernel makes the activation again in the backward pass, and overwrites a recomputed product."""
     width = layer.gate_up.weight.shape[0] // 2
     if on_gpu and all(type(part) is nn.Linear and part.bias is None for part in (layer.gate_up, layer.down)):
-        return _Widths(2 * width, 2 * width, 3 * width)
+        return _Widths(2 * width, 2 * width, 3 * width, spared=2 * width, unfused=width)
     return _Widths(3 * width, 2 * width, 2 * width)
 
 

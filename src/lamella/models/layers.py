@@ -45,6 +45,9 @@ class Attention(nn.Module):
 class GatedMLP(nn.Module):
     """The SwiGLU feed-forward layer. The rows of `gate_up` alternate between gate and up."""
 
+    recompute = False
+    """Passed to `gated_mlp`. At the end of a block that is recomputed anyway, it saves both time and memory."""
+
     def __init__(self, hidden_size: int, intermediate_size: int, *, bias: bool = False) -> None:
         super().__init__()
         self.gate_up = nn.Linear(hidden_size, 2 * intermediate_size, bias=bias)
@@ -52,7 +55,7 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if _is_bare(self.gate_up) and _is_bare(self.down):
-            return kernels.gated_mlp(x, self.gate_up.weight, self.down.weight)
+            return kernels.gated_mlp(x, self.gate_up.weight, self.down.weight, recompute=self.recompute)
         return self.down(kernels.swiglu(self.gate_up(x)))
 
 

@@ -186,6 +186,11 @@ class RankCosts:
             rebuild = {mode: seconds + forward * (2 / 3) for mode, seconds in rebuild.items()}
             working = inner * tiled + 2 * gradients + kept["keep"] / 2
             cost = replace(cost, kept=kept, working=working, rebuild_seconds=rebuild)
+        elif self.layout.tp > 1:
+            kept = kept | {"keep": kept["keep"] + share * block.unfused}
+            cost = replace(cost, kept=kept, working=working - share * block.unfused)
+        elif self.work.update:
+            cost = replace(cost, spared=share * block.spared)
         if self.work.update is None:
             return replace(cost, kept=dict.fromkeys(kept, 0.0), working=kept["keep"], gradients=0)
         return replace(cost, working=cost.working + gradients, gradients=0) if summed else cost

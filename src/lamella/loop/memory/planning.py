@@ -20,7 +20,7 @@ from lamella.loop.memory.costs import RankCosts, Workload, count_parameters
 from lamella.loop.memory.hardware import Hardware
 from lamella.loop.providers import ModelProvider
 from lamella.loop.tasks.base import Inputs
-from lamella.models import LanguageHead
+from lamella.models import Block, GatedMLP, LanguageHead
 from lamella.models.footprint import with_whole_logits
 from lamella.parallel import Layout, Plan
 
@@ -49,8 +49,12 @@ class MemoryPlan:
     def peak_bytes(self) -> int:
         return sum(self.breakdown.values())
 
-    def prepare(self, model: nn.Module, footprint: ModelFootprint) -> None:
-        """Cut the model's MLPs and its loss along the sequence, as planned."""
+    def prepare(self, model: nn.Module, blocks: Sequence[str], footprint: ModelFootprint) -> None:
+        """Have the model's MLPs and its loss run as planned."""
+        for name, policy in zip(blocks, self.policies, strict=True):
+            block = model.get_submodule(name)
+            if isinstance(block, Block) and isinstance(block.mlp, GatedMLP):
+                block.mlp.recompute = policy.mode == "recompute" and not self.tile_tokens
         if self.tile_tokens:
             for name in footprint.tileable:
                 tile(model.get_submodule(name), self.tile_tokens)
