@@ -3,8 +3,10 @@ import torch
 import torch.nn.functional as F
 
 from lamella.errors import UserError
-from lamella.kernels import fp8_linear, use_backend
-from tests.kernels.compare import TOLERANCE, everywhere, relative_error, results
+from lamella.kernels import fp8_linear, swiglu, use_backend
+from lamella.kernels.fp8_mlp import Fp8Mlp
+from tests.kernels.compare import TOLERANCE, everywhere, large, on_hopper, relative_error, results
+from tests.kernels.compiling import compile_launches
 
 
 def operands(rows, device, dtype):
@@ -66,3 +68,45 @@ def test_unaligned_weights_are_refused():
         fp8_linear(torch.ones(4, 16), torch.ones(24, 16))
     with pytest.raises(UserError, match="outputs, inputs"):
         fp8_linear(torch.ones(4, 32), torch.ones(32, 16))
+
+
+def mlp_operands(tokens, width, device):
+    shapes = [(tokens, 48), (2 * width, 48), (48, width)]
+    return [torch.randn(shape, device=device, dtype=torch.bfloat16) / 4 for shape in shapes]
+
+
+def layer_by_layer(x, gate_up_weight, down_weight):
+    return fp8_linear(swiglu(fp8_linear(x, gate_up_weight)), down_weight)
+
+
+@on_hopper
+@pytest.mark.parametrize(("tokens", "compiled"), [(1, False), (150, False), (20, True)])
+def test_the_whole_mlp_rounds_as_its_layers_do(device, tokens, compiled):
+    inputs = mlp_operands(tokens, 80, device)
+    whole = (
+        torch.compile(lambda *x: Fp8Mlp.apply(*x), backend="aot_eager", fullgraph=True) if compiled else Fp8Mlp.apply
+    )
+    with use_backend("triton"):
+        expected, grads = results(layer_by_layer, inputs)
+        actual, _ = results(whole, inputs, grads)
+    # An independent rounding would be 5% off.
+    assert all(relative_error(a, b) < 0.002 for a, b in zip(actual, expected, strict=True))
+
+
+@large
+def test_the_whole_mlp_past_two_to_the_31_elements():
+    inputs = mlp_operands(2**17 + 70, 8192, "cuda")
+    expected, grads = results(layer_by_layer, inputs)
+    actual, _ = results(Fp8Mlp.apply, inputs, grads)
+    assert all(relative_error(a[-64:], b[-64:]) < 0.002 for a, b in zip(actual, expected, strict=True))
+
+
+def launch_the_mlp():
+    for tokens in (1, 16, 37):
+        results(Fp8Mlp.apply, mlp_operands(tokens, 80, "cpu"))
+
+
+def test_the_mlps_kernels_compile_once_for_all_lengths_and_do_not_spill():
+    for compiled in compile_launches(launch_the_mlp).values():
+        gated = [kernel for kernel in compiled if "gated" in kernel.name]
+        assert [kernel.spilled_bytes for kernel in gated] == [0] * 4, [kernel[:4] for kernel in gated]

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lamella.kernels import backend
+from lamella.kernels import backend, parts_triton
 
 
 class Tiling(NamedTuple):
@@ -114,7 +114,7 @@ def adapted_swiglu_backward(
         _store_both(grad_narrow, rows, ranks, tokens, RANK, through_gate, through_up)
     offset = run.to(tl.int64) * (WIDTH * RANK)
     _store_both(grad_b + 2 * offset, columns, ranks, WIDTH, RANK, for_gate, for_up)
-    _store(grad_down_a + offset, columns, ranks, RANK, WIDTH, RANK, for_down)
+    _store(grad_down_a + offset, ranks, columns, WIDTH, RANK, WIDTH, for_down.T)
 
 
 def _launch(kernel, grid, tiling: Tiling, down_a: Tensor, *arguments) -> None:
@@ -132,19 +132,19 @@ def forward(gate_up: Tensor, narrow: Tensor, b: Tensor, down_a: Tensor) -> tuple
     activation, sums = gate_up.new_empty(tokens, width), gate_up.new_empty(runs, tokens, rank, dtype=torch.float32)
     operands = (gate_up.view(torch.int32), narrow, b, down_a, activation, sums, tokens)
     _launch(adapted_swiglu, (runs * triton.cdiv(tokens, FORWARD.rows),), FORWARD, down_a, *operands)
-    return activation, sums.sum(0).to(gate_up.dtype)
+    return activation, parts_triton.add(sums, gate_up.dtype, parts_triton.MANY)
 
 
 def backward(
     grad: Tensor, grad_down_narrow: Tensor, gate_up: Tensor, narrow: Tensor, b: Tensor, down_a: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """From the gradients of `forward`'s results, those of its arguments. Sums are made in a fixed order."""
-    tokens, (rank, width) = len(gate_up), down_a.shape
+    tokens, width = grad.shape
     strips, runs = triton.cdiv(width, BACKWARD.columns), triton.cdiv(tokens, BACKWARD.run)
     grad_gate_up, for_narrow = torch.empty_like(gate_up), narrow.new_empty(strips, *narrow.shape)
-    for_b, for_a = (b.new_empty(runs, parts * width, rank, dtype=torch.float32) for parts in (2, 1))
+    for_b, for_a = (x.new_empty(runs, *x.shape, dtype=torch.float32) for x in (b, down_a))
     inputs = (grad, grad_down_narrow, gate_up.view(torch.int32), narrow, b, down_a)
     outputs = (grad_gate_up.view(torch.int32), for_narrow, for_b, for_a)
     _launch(adapted_swiglu_backward, (strips, runs), BACKWARD, down_a, *inputs, *outputs, tokens)
-    grad_down_a = torch.empty_like(down_a).copy_(for_a.sum(0).T)
-    return grad_gate_up, for_narrow.sum(0), for_b.sum(0).to(b.dtype), grad_down_a
+    grad_b, grad_down_a = (parts_triton.add(parts, b.dtype, parts_triton.FEW) for parts in (for_b, for_a))
+    return grad_gate_up, parts_triton.add(for_narrow, narrow.dtype, parts_triton.MANY), grad_b, grad_down_a

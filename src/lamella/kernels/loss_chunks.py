@@ -11,21 +11,23 @@ from lamella.kernels.backend import wants_triton
 from lamella.kernels.operators import operator, widen
 
 IGNORED = -100
-# Products are fastest on whole tiles, so the rows of logits and the weight's halves are multiples of this.
+# Products are fastest on whole tiles, so the rows of logits and the weight's parts are multiples of this.
 TILE = 128
 # They sum this many terms at a time, and the weight's gradient sums over the tokens of a chunk.
 DEPTH = 64
+# Rows whose widest tiles fill an H100 evenly. On other counts cuBLAS may take tiles that add to fp32 far more slowly.
+WAVE = 33 * 256
 
 
 def _round_up(size: int) -> int:
     return (size + TILE - 1) // TILE * TILE
 
 
-def _halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """The weight's gradient is summed in two halves, so that its fp32 and its rounded form never both exist whole."""
-    size = x.shape[dim]
-    cut = size // (2 * TILE) * TILE
-    return x.narrow(dim, 0, cut), x.narrow(dim, cut, size - cut)
+def _parts(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight's gradient is summed in two parts, so that its fp32 and its rounded form never both exist whole."""
+    most = x.shape[0] * 15 // 16
+    cut = most // WAVE * WAVE or most // TILE * TILE
+    return x[:cut], x[cut:]
 
 
 def _require(condition: Tensor, message: str) -> None:
@@ -121,7 +123,7 @@ def _run_chunks(
     chunk_tokens: int,
     group_name: str | None,
 ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-    """Fill `grad_hidden`; return each token's log-sum-exp and target logit, and the halves of the weight's gradient."""
+    """Fill `grad_hidden`; return each token's log-sum-exp and target logit, and the parts of the weight's gradient."""
     tokens, vocab = len(hidden), len(weight)
     wide = torch.promote_types(hidden.dtype, torch.float32)
     lse, picked = hidden.new_empty(tokens, dtype=wide), hidden.new_empty(tokens, dtype=wide)
@@ -142,8 +144,8 @@ def _run_chunks(
             _logits_gradient(*operands, group_name)
         if for_weight:
             sums = [
-                half @ x if tokens <= chunk_tokens else _add_product(total, half, x)
-                for total, half in zip(sums, _halves(logits.T, 0), strict=True)
+                part @ x if tokens <= chunk_tokens else _add_product(total, part, x)
+                for total, part in zip(sums, _parts(logits.T), strict=True)
             ]
         if grad_hidden is not None:
             torch.mm(logits, weight, out=grad_hidden[chunk])
@@ -156,7 +158,7 @@ def _new_results(
     hidden: Tensor, weight: Tensor, targets: Tensor, scales: Tensor | None, for_hidden: bool, for_weight: bool, *_: Any
 ) -> list[Tensor]:
     losses = hidden.new_empty(targets.shape, dtype=torch.promote_types(hidden.dtype, torch.float32))
-    gradients = ([hidden] if for_hidden else []) + (list(_halves(weight, 0)) if for_weight else [])
+    gradients = ([hidden] if for_hidden else []) + (list(_parts(weight)) if for_weight else [])
     return [losses, *(x.new_empty(x.shape) for x in gradients)]
 
 
@@ -173,7 +175,7 @@ def head_loss(
     group_name: str | None,
     vocab_start: int,
 ) -> list[Tensor]:
-    """Each token's loss; then the gradients of `sum(scales * losses)` that are asked for, the weight's in halves."""
+    """Each token's loss; then the gradients of `sum(scales * losses)` that are asked for, the weight's in parts."""
     tokens = len(targets)
     selected = _select(targets, max_targets)
     if selected is not None:
@@ -199,10 +201,13 @@ def head_loss(
     results = [(lse - picked).masked_fill_(ignored, 0), *([] if grad_hidden is None else [grad_hidden])]
     if selected is not None:
         results = [x.new_zeros(tokens, *x.shape[1:]).index_copy_(0, selected, x) for x in results]
-    for half in _halves(weight, 0) if for_weight else ():
-        total = sums.pop(0)
-        results.append(half.new_zeros(half.shape) if total is None else total.to(weight.dtype))
-    return results
+    rounded: list[Tensor] = []
+    # The small part goes first, and makes room for the large one.
+    for part in reversed(_parts(weight)) if for_weight else ():
+        total = sums.pop()
+        rounded.insert(0, part.new_zeros(part.shape) if total is None else total.to(weight.dtype))
+        del total
+    return results + rounded
 
 
 def _new_joined(factor: Tensor, parts: list[Tensor]) -> Tensor:

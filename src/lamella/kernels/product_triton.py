@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
     pieces: int
     """A tile leaves in this many runs of columns, since they pass through shared memory."""
     persistent: bool = True
-    band: int = 16
+    band: int = 12
 
 
 GATE_UP = Tiling(256, 4, 4)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lamella.models.config import DecoderConfig
 from lamella.models.experts import MixtureOfExperts
 from lamella.models.heads import LanguageHead
-from lamella.models.layers import Attention, GatedMLP
+from lamella.models.layers import Attention, GatedMLP, branch_off
 from lamella.models.rope import Rope
 
 
@@ -29,10 +29,9 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None, balance: Tensor | None = None
     ) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), cos, sin, positions)
-        if isinstance(self.mlp, MixtureOfExperts):
-            return x + self.mlp(self.mlp_norm(x), balance)
-        return x + self.mlp(self.mlp_norm(x))
+        x, normed = branch_off(x, self.attention_norm)
+        x, normed = branch_off(x + self.attention(normed, cos, sin, positions), self.mlp_norm)
+        return x + (self.mlp(normed, balance) if isinstance(self.mlp, MixtureOfExperts) else self.mlp(normed))
 
 
 class Decoder(nn.Module):

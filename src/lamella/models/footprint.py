@@ -13,7 +13,7 @@ from lamella.kernels.permute import TILE_ROWS
 from lamella.models.config import active_mlp_weights
 from lamella.models.decoder import Decoder
 from lamella.models.experts import Experts, MixtureOfExperts
-from lamella.models.fp8 import Fp8Linear
+from lamella.models.fp8 import Fp8Linear, Fp8MLP
 from lamella.models.heads import LanguageHead
 from lamella.models.lora import LoraLinear
 
@@ -63,6 +63,7 @@ def _block(model: Decoder, index: int, length: int, row: int, on_gpu: bool) -> F
     attention = model.get_submodule(f"blocks.{index}.attention")
     hidden, queries = config.hidden_size, config.heads * config.head_dim
     qkv = queries + 2 * config.kv_heads * config.head_dim
+    dense = not isinstance(layer, MixtureOfExperts)
     fixed: dict[Mode, float] = {}
     if isinstance(layer, MixtureOfExperts):
         experts = layer.router.config
@@ -85,7 +86,7 @@ def _block(model: Decoder, index: int, length: int, row: int, on_gpu: bool) -> F
     }
     if isinstance(attention.qkv, Fp8Linear):
         # Each product also keeps its input in fp8, which under `keep` takes the place of the wider one.
-        inputs = 2 * hidden + queries + (0 if isinstance(layer, MixtureOfExperts) else config.intermediate_size)
+        inputs = 2 * hidden + queries + (config.intermediate_size if dense and not mlp.unfused else 0)
         kept["selective"] += inputs * length
         kept["keep"] += inputs * length - (inputs - queries) * row
     for name, part in model.blocks[str(index)].named_modules():
@@ -96,7 +97,6 @@ def _block(model: Decoder, index: int, length: int, row: int, on_gpu: bool) -> F
     if config.window and index not in config.unwindowed_layers:
         context = min(context, config.window)
     flops = length * (2 * hidden * (qkv + queries) + 2 * active_mlp_weights(config, index) + 4 * queries * context)
-    dense = not isinstance(layer, MixtureOfExperts)
     tileable, spared = dense * (mlp.kept + mlp.working) * scale, dense * mlp.spared * scale
     # Two gradients of the hidden states, and two buffers that the compiler holds on to for reuse.
     return Footprint(kept, (mlp.working + 4 * hidden) * scale, flops, tileable, fixed, spared, mlp.unfused * scale)
@@ -107,6 +107,8 @@ def _gated(layer: Any, on_gpu: bool) -> _Widths:
     width = layer.gate_up.weight.shape[0] // 2
     if on_gpu and all(type(part) is nn.Linear and part.bias is None for part in (layer.gate_up, layer.down)):
         return _Widths(2 * width, 2 * width, 3 * width, spared=2 * width, unfused=width)
+    if on_gpu and isinstance(layer, Fp8MLP) and layer.down.bias is None:
+        return _Widths(2 * width, 2 * width, 7 * width // 2, unfused=width // 2)
     return _Widths(3 * width, 2 * width, 2 * width)
 
 

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from lamella import kernels
 from lamella.errors import UserError
 from lamella.kernels.fp8 import check_weight
-from lamella.models.layers import Attention, GatedMLP
+from lamella.kernels.fp8_mlp import Fp8Mlp, can_fuse
+from lamella.models.layers import Attention, GatedMLP, is_bare
 
 
 class Fp8Linear(nn.Linear):
@@ -13,6 +14,16 @@ class Fp8Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return kernels.fp8_linear(x, self.weight, self.bias)
+
+
+class Fp8MLP(GatedMLP):
+    """Runs its two layers as one where nothing else has to happen between them."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights = self.gate_up.weight, self.down.weight
+        if not (is_bare(self.gate_up, Fp8Linear) and is_bare(self.down, Fp8Linear) and can_fuse(x, *weights)):
+            return super().forward(x)
+        return Fp8Mlp.apply(x.reshape(-1, x.shape[-1]).contiguous(), *weights).view(x.shape)
 
 
 def use_fp8(model: nn.Module) -> None:
@@ -35,3 +46,6 @@ def use_fp8(model: nn.Module) -> None:
         check_weight(layer.get_parameter("weight"))
     for layer in layers.values():
         layer.__class__ = Fp8Linear
+    for module in model.modules():
+        if type(module) is GatedMLP:
+            module.__class__ = Fp8MLP

@@ -7,6 +7,7 @@ take their sizes from the tensors that they are given, and so run unchanged on a
 from torch import Tensor, nn
 
 from lamella import kernels
+from lamella.kernels.residual_norm import ResidualNorm, can_fuse
 from lamella.models.config import DecoderConfig
 
 
@@ -54,14 +55,20 @@ class GatedMLP(nn.Module):
         self.down = nn.Linear(intermediate_size, hidden_size, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if _is_bare(self.gate_up) and _is_bare(self.down):
+        if is_bare(self.gate_up) and is_bare(self.down):
             return kernels.gated_mlp(x, self.gate_up.weight, self.down.weight, recompute=self.recompute)
         return self.down(kernels.swiglu(self.gate_up(x)))
 
 
-def _is_bare(layer: nn.Linear) -> bool:
+def branch_off(x: Tensor, norm: nn.RMSNorm) -> tuple[Tensor, Tensor]:
+    """`x` for the residual stream, and `norm(x)` for a branch."""
+    plain = type(norm) is nn.RMSNorm and norm.weight is not None and norm.eps is not None and not is_intercepted(norm)
+    return ResidualNorm.apply(x, norm.weight, norm.eps) if plain and can_fuse(x, norm.weight) else (x, norm(x))
+
+
+def is_bare(layer: nn.Linear, kind: type = nn.Linear) -> bool:
     """Whether calling it is only a product with its weight: no bias, adapter, collective or hook."""
-    return type(layer) is nn.Linear and layer.bias is None and not is_intercepted(layer)
+    return type(layer) is kind and layer.bias is None and not is_intercepted(layer)
 
 
 def is_intercepted(layer: nn.Module) -> bool:

@@ -1,0 +1,53 @@
+"""An RMS norm where a branch leaves the residual stream, so that the two gradients meet inside its backward pass."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lamella.kernels.backend import wants_triton
+from lamella.kernels.operators import autocast, operator, refuse_second_derivative
+from lamella.spmd import register_decomposition
+
+# Beyond this, a row no longer fits in registers.
+_MAX_WIDTH = 8192
+
+
+def can_fuse(x: Tensor, weight: Tensor) -> bool:
+    fits = x.shape[-1:] == weight.shape and x.numel() > 0 and len(weight) <= _MAX_WIDTH
+    return fits and x.dtype == weight.dtype and wants_triton(x) and autocast(x) is x
+
+
+class ResidualNorm(torch.autograd.Function):
+    """`x` and its norm. The forward pass is PyTorch's, which the compiler fuses with the sum that made `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        ctx.eps, ctx.for_weight = eps, weight.requires_grad
+        ctx.save_for_backward(x, weight)
+        return _unfused(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad_residual: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("A decoder block")
+        x, weight = ctx.saved_tensors
+        gradients = _residual_norm_backward(grad_residual, grad, x, weight, ctx.eps, ctx.for_weight)
+        return gradients[0], gradients[1] if ctx.for_weight else None, None
+
+
+def _unfused(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return x.view_as(x), F.rms_norm(x, weight.shape, weight, eps)
+
+
+register_decomposition(ResidualNorm, _unfused)
+
+
+@operator(lambda _, grad, x, weight, eps, for_weight: [t.new_empty(t.shape) for t in [x, weight][: 1 + for_weight]])
+def _residual_norm_backward(
+    grad_residual: Tensor, grad: Tensor, x: Tensor, weight: Tensor, eps: float, for_weight: bool
+) -> list[Tensor]:
+    from lamella.kernels import residual_norm_triton
+
+    grad_residual, grad, x, weight = (each.contiguous() for each in (grad_residual, grad, x, weight))
+    return residual_norm_triton.backward(grad_residual, grad, x, weight, eps, for_weight)

@@ -1,0 +1,51 @@
+# mypy: allow-untyped-defs
+"""The backward pass of an RMS norm beside a residual connection, in one pass over the activations."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lamella.kernels import parts_triton
+
+# Elements a step, and the steps over which a program sums the weight's gradient.
+BLOCK, STEPS = 4096, 16
+WARPS, STAGES = 8, 1
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def residual_norm_backward(
+    grad_residual, grad, x, weight, grad_x, weight_parts, tokens, eps,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    column = tl.arange(0, triton.next_power_of_2(WIDTH))
+    gains = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    total = tl.zeros((ROWS, column.shape[0]), tl.float32)
+    for step in tl.range(STEPS, num_stages=STAGES):
+        row = (tl.program_id(0).to(tl.int64) * STEPS + step) * ROWS + tl.arange(0, ROWS)[:, None]
+        at, inside = row * WIDTH + column, (row < tokens) & (column < WIDTH)
+        values = tl.load(x + at, inside, 0.0).to(tl.float32)
+        slope = tl.load(grad + at, inside, 0.0).to(tl.float32)
+        bypass = tl.load(grad_residual + at, inside, 0.0).to(tl.float32)
+        inverse = tl.where(row < tokens, tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps), 0.0)
+        normed = values * inverse
+        along = tl.sum(slope * gains * normed, 1, keep_dims=True) / WIDTH
+        tl.store(grad_x + at, bypass + (slope * gains - normed * along) * inverse, inside)
+        total += slope * normed
+    if weight_parts is not None:
+        tl.store(weight_parts + tl.program_id(0).to(tl.int64) * WIDTH + column, tl.sum(total, 0), column < WIDTH)
+
+
+def backward(
+    grad_residual: Tensor, grad: Tensor, x: Tensor, weight: Tensor, eps: float, for_weight: bool
+) -> list[Tensor]:
+    width = len(weight)
+    tokens, padded = x.numel() // width, triton.next_power_of_2(width)
+    rows, steps = max(1, BLOCK // padded), STEPS if for_weight else 1
+    programs = triton.cdiv(tokens, rows * steps)
+    grad_x, parts = x.new_empty(x.shape), x.new_empty(programs, width, dtype=torch.float32) if for_weight else None
+    residual_norm_backward[(programs,)](
+        grad_residual, grad, x, weight, grad_x, parts, tokens, eps, width, rows, steps, STAGES,
+        num_warps=WARPS * max(1, padded // BLOCK),
+    )  # fmt: skip
+    return [grad_x] if parts is None else [grad_x, parts_triton.add(parts, weight.dtype, parts_triton.NARROW)]
