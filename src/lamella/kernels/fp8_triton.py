@@ -8,7 +8,7 @@ from torch import Tensor
 from lamella.kernels.fp8_operands import Operand
 
 TILE = {"ROWS": 128, "COLUMNS": 64, "num_warps": 4}
-GATED_TILE = {"ROWS": 128, "COLUMNS": 64, "num_warps": 8}
+GATED_TILE = {"ROWS": 64, "COLUMNS": 64, "num_warps": 8}
 GATED_BLOCK = {"BLOCK": 4096, "num_warps": 8}
 
 

@@ -9,6 +9,7 @@ from lamella.kernels.backend import wants_triton
 from lamella.kernels.gated import swiglu
 from lamella.kernels.lora_product import adapted_linear, sum_of_linears
 from lamella.kernels.operators import operator, refuse_second_derivative
+from lamella.kernels.waves import linear_in_waves
 from lamella.spmd import register_decomposition
 
 # Beyond this, the kernels' sums no longer fit in registers.
@@ -26,7 +27,7 @@ class AdaptedMlp(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, gate_up: Tensor, a: Tensor, b: Tensor, down: Tensor, down_a: Tensor, down_b: Tensor
     ) -> Tensor:
-        narrow, frozen = x @ a.T, x @ gate_up.T
+        narrow, frozen = x @ a.T, linear_in_waves(x, gate_up)
         activation, down_narrow = _adapted_swiglu(frozen, narrow, b, down_a)
         ctx.for_x = x.requires_grad
         ctx.save_for_backward(x, gate_up, a, b, down, down_a, down_b, narrow, frozen, down_narrow)
@@ -38,7 +39,7 @@ class AdaptedMlp(torch.autograd.Function):
         x, gate_up, a, b, down, down_a, down_b, narrow, frozen, down_narrow = ctx.saved_tensors
         grad_down_narrow, grad_down_b = grad @ down_b, grad.T @ down_narrow
         grad_frozen, grad_narrow, grad_b, grad_down_a = _adapted_swiglu_backward(
-            grad @ down, grad_down_narrow, frozen, narrow, b, down_a
+            linear_in_waves(grad, down.T), grad_down_narrow, frozen, narrow, b, down_a
         )
         grad_x = sum_of_linears(grad_frozen, gate_up, grad_narrow, a) if ctx.for_x else None
         return grad_x, None, grad_narrow.T @ x, grad_b, None, grad_down_a, grad_down_b

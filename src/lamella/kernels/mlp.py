@@ -12,6 +12,7 @@ from lamella.kernels import spmd_rules
 from lamella.kernels.backend import wants_triton
 from lamella.kernels.gated import swiglu
 from lamella.kernels.operators import autocast, check_floats, operator, refuse_second_derivative
+from lamella.kernels.waves import linear_in_waves
 from lamella.spmd import with_rule
 
 
@@ -44,21 +45,13 @@ class GatedMlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> Tensor:
         out, gate_up = _gated_linears(x, gate_up_weight, down_weight, True)
-        ctx.wanted = (x.requires_grad, gate_up_weight.requires_grad, down_weight.requires_grad)
-        ctx.save_for_backward(gate_up_weight, down_weight, gate_up, *([x] if gate_up_weight.requires_grad else []))
+        ctx.wanted = [x.requires_grad, gate_up_weight.requires_grad, down_weight.requires_grad]
+        ctx.save_for_backward(x if gate_up_weight.requires_grad else None, gate_up_weight, down_weight, gate_up)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("gated_mlp")
-        for_x, for_gate_up, for_down = ctx.wanted
-        gate_up_weight, down_weight, gate_up, *x = ctx.saved_tensors
-        grad_gate_up, *grad_down = _gated_linears_backward(grad.contiguous(), down_weight, gate_up, for_down)
-        return (
-            grad_gate_up @ gate_up_weight if for_x else None,
-            grad_gate_up.T @ x[0] if for_gate_up else None,
-            grad_down[0] if for_down else None,
-        )
+        return _backward(ctx.wanted, grad, *ctx.saved_tensors)
 
 
 class RecomputedMlp(torch.autograd.Function):
@@ -75,10 +68,7 @@ class RecomputedMlp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("gated_mlp")
-        x, gate_up_weight, down_weight = ctx.saved_tensors
-        gradients = _recomputed_mlp_backward(grad.contiguous(), x, gate_up_weight, down_weight, ctx.wanted)
-        return tuple(gradients[sum(ctx.wanted[:at])] if wanted else None for at, wanted in enumerate(ctx.wanted))
+        return _backward(ctx.wanted, grad, *ctx.saved_tensors)
 
 
 class RecomputedMlpOutput(torch.autograd.Function):
@@ -89,6 +79,14 @@ class RecomputedMlpOutput(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return grad, None, None, None
+
+
+def _backward(
+    wanted: list[bool], grad: Tensor, x: Any, gate_up_weight: Tensor, down_weight: Tensor, gate_up: Any = None
+) -> tuple[Tensor | None, ...]:
+    refuse_second_derivative("gated_mlp")
+    gradients = _gated_linears_backward(grad.contiguous(), gate_up_weight, down_weight, x, gate_up, wanted)
+    return tuple(gradients[sum(wanted[:at])] if wanted[at] else None for at in range(3))
 
 
 def _new_outputs(x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, keep: bool) -> list[Tensor]:
@@ -119,38 +117,43 @@ def _through_down(grad: Tensor, down_weight: Tensor, gate_up: Tensor, out: Tenso
     def new_activation() -> Tensor:
         return grad.new_empty(len(grad), down_weight.shape[1])
 
-    def down_gradient(activation: Tensor) -> Tensor:
-        return torch.mm(grad.T, activation, out=down_weight.new_empty(down_weight.shape))
-
     if product_triton.accepts(grad, down_weight):
         activation = new_activation() if for_down else None
         product_triton.down_gradient(grad, down_weight, gate_up, out, activation)
-        return [] if activation is None else [down_gradient(activation)]
+        return [] if activation is None else [linear_in_waves(grad.T, activation.T)]
     scratch, gradients = new_activation(), []
     if for_down:
         gated_triton.forward(gate_up, None, scratch)
-        gradients.append(down_gradient(scratch))
+        gradients.append(linear_in_waves(grad.T, scratch.T))
     gated_triton.backward(torch.mm(grad, down_weight, out=scratch), gate_up, None, out)
     return gradients
 
 
-def _new_gradients(grad: Tensor, down_weight: Tensor, gate_up: Tensor, for_down: bool) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in ([gate_up, down_weight] if for_down else [gate_up])]
+def _new_gradients(grad: Tensor, gate_up_weight: Tensor, down_weight: Tensor, *rest: Any) -> list[Tensor]:
+    shapes = [(grad.shape[0], gate_up_weight.shape[1]), gate_up_weight.shape, down_weight.shape]
+    return [grad.new_empty(shape) for shape in compress(shapes, rest[-1])]
 
 
 @operator(_new_gradients)
-def _gated_linears_backward(grad: Tensor, down_weight: Tensor, gate_up: Tensor, for_down: bool) -> list[Tensor]:
-    grad_gate_up = gate_up.new_empty(gate_up.shape)
-    return [grad_gate_up, *_through_down(grad, down_weight, gate_up, grad_gate_up, for_down)]
-
-
-@operator(lambda grad, *rest: [x.new_empty(x.shape) for x in compress(rest[:3], rest[3])])
-def _recomputed_mlp_backward(
-    grad: Tensor, x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, wanted: list[bool]
+def _gated_linears_backward(
+    grad: Tensor,
+    gate_up_weight: Tensor,
+    down_weight: Tensor,
+    x: Tensor | None,
+    gate_up: Tensor | None,
+    wanted: list[bool],
 ) -> list[Tensor]:
-    """No one else sees the first product here, so its gradient can take its place."""
+    """The `wanted` ones of the gradients of `x` and of the two weights."""
     for_x, for_gate_up, for_down = wanted
-    wide = torch.mm(x, gate_up_weight.T, out=x.new_empty(len(x), len(gate_up_weight)))
-    grad_down = _through_down(grad, down_weight, wide, wide, for_down)
-    products = compress([(wide, gate_up_weight), (wide.T, x)], [for_x, for_gate_up])
-    return [torch.mm(a, b, out=a.new_empty(len(a), b.shape[1])) for a, b in products] + grad_down
+    if gate_up is None:
+        assert x is not None
+        # No one else sees this product, so its gradient can take its place.
+        gate_up = grad_gate_up = linear_in_waves(x, gate_up_weight)
+    else:
+        grad_gate_up = gate_up.new_empty(gate_up.shape)
+    gradients = _through_down(grad, down_weight, gate_up, grad_gate_up, for_down)
+    if for_gate_up and x is not None:
+        gradients.insert(0, linear_in_waves(grad_gate_up.T, x.T))
+    if for_x:
+        gradients.insert(0, linear_in_waves(grad_gate_up, gate_up_weight.T))
+    return gradients

@@ -6,11 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lamella.kernels import parts_triton
+from lamella.kernels import backend, parts_triton
 
 # Elements a step, and the steps over which a program sums the weight's gradient.
-BLOCK, STEPS = 4096, 16
-WARPS, STAGES = 8, 1
+BLOCK, STEPS = 4096, 32
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -43,9 +42,11 @@ def backward(
     tokens, padded = x.numel() // width, triton.next_power_of_2(width)
     rows, steps = max(1, BLOCK // padded), STEPS if for_weight else 1
     programs = triton.cdiv(tokens, rows * steps)
+    # Each stage takes shared memory, of which other cards have less.
+    stages = 3 if steps > 1 and x.itemsize == 2 and backend.is_hopper(x.device) else 1
     grad_x, parts = x.new_empty(x.shape), x.new_empty(programs, width, dtype=torch.float32) if for_weight else None
     residual_norm_backward[(programs,)](
-        grad_residual, grad, x, weight, grad_x, parts, tokens, eps, width, rows, steps, STAGES,
-        num_warps=WARPS * max(1, padded // BLOCK),
+        grad_residual, grad, x, weight, grad_x, parts, tokens, eps, width, rows, steps, stages,
+        num_warps=8 * max(1, padded // BLOCK),
     )  # fmt: skip
     return [grad_x] if parts is None else [grad_x, parts_triton.add(parts, weight.dtype, parts_triton.NARROW)]

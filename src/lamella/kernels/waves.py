@@ -1,0 +1,44 @@
+"""Large matrix products, cut so that cuBLAS takes its most frugal tiles.
+
+cuBLAS picks the tile that leaves the fewest multiprocessors idle in the last wave. A card at its power limit loses
+little to those, and up to 8% to a tile that moves more data. A part that is whole waves of the best tile gets that one.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lamella.kernels import backend
+from lamella.kernels.operators import operator
+
+LONG, SHORT = 256, 128
+# In a smaller product the second launch costs more than it saves.
+MIN_WAVES = 8
+
+
+def _whole_waves(length: int, across: int, device: torch.device) -> int:
+    """How much of a product's longer side goes first."""
+    if not backend.is_hopper(device):
+        return length
+    wave = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
+    tiles_across = math.ceil(across / SHORT)
+    if length // LONG * tiles_across < MIN_WAVES * wave:
+        return length
+    step = LONG * wave // math.gcd(wave, tiles_across)
+    return length // step * step or length
+
+
+@operator(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]))
+def linear_in_waves(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`"""
+    out = x.new_empty(len(x), len(weight))
+    cut = _whole_waves(max(out.shape), min(out.shape), x.device)
+    if cut == max(out.shape):
+        return torch.mm(x, weight.T, out=out)
+    for part in (slice(cut), slice(cut, None)):
+        if len(x) >= len(weight):
+            torch.mm(x[part], weight.T, out=out[part])
+        else:
+            torch.mm(x, weight[part].T, out=out[:, part])
+    return out
