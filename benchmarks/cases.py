@@ -43,16 +43,20 @@ class Case:
     peers: tuple[str, ...] = ()
     """The peers that have been the fastest, which run by default."""
     peers_of: str | None = None
-    """Another case whose peers, if it runs too, are this one's."""
+    """Another case whose peers, if it runs too, are this one's too."""
     options: dict = field(default_factory=dict)
     """For our Trainer, beyond its defaults."""
     recomputed: int = 0
-    """The fewest blocks that the peers must recompute to fit."""
+    """The blocks that the peers recompute. One that runs out of memory tries again with one more."""
     documents: tuple[int, int] | None = None
     """The range of the documents' lengths. Without it each row is one document."""
     # A card takes about a second to settle at its power limit, and is faster until then.
     warm_steps: int = 6
     timed_steps: int = 12
+
+    @property
+    def recomputes_all(self):
+        return self.recomputed >= self.shape["num_hidden_layers"]
 
     def shrunk(self):
         """The same blocks and batch, so the same compiled code, in a model that is quick to build."""
@@ -86,7 +90,9 @@ CASES = {
     "sft": Case(LLAMA_1B, 4, 4096, ("liger", "liger-compiled"), documents=(50, 4000)),
     "8b-lora": Case(LLAMA_8B, 2, 2048, ("liger-compiled",), options={"lora_rank": 16}),
     "moe": Case(QWEN3_MOE_8_LAYERS, 4, 4096, ("liger-compiled",)),
-    "8b-fp8": Case(LLAMA_8B, 1, 8192, peers_of="8b", options={"fp8": True}, warm_steps=3, timed_steps=5),
+    "8b-fp8": Case(
+        LLAMA_8B, 1, 8192, ("torchtitan-float8",), peers_of="8b", options={"fp8": True}, warm_steps=3, timed_steps=5
+    ),
     "8b": Case(LLAMA_8B, 1, 8192, ("torchtitan",), recomputed=6, warm_steps=3, timed_steps=5),
     "8b-131k": Case(LLAMA_8B, 1, 131_072, warm_steps=1, timed_steps=1),
     "14b": Case(QWEN3_14B, 1, 4096, warm_steps=1, timed_steps=2),

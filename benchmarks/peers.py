@@ -17,7 +17,7 @@ _ATTENTION_ORDER = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPB
 def training_step(peer, case, device):
     """A function from a batch to its loss and gradient norm, which also updates the weights."""
     with torch.device(device):
-        model, loss_of = _torchtitan(case) if peer == "torchtitan" else _transformers(case, peer)
+        model, loss_of = (_torchtitan if peer.startswith("torchtitan") else _transformers)(case, peer)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=1e-4, weight_decay=0.0, fused=True)
 
@@ -85,7 +85,7 @@ def _packed_attention():
     return "packed"
 
 
-def _torchtitan(case):
+def _torchtitan(case, peer):
     # Its packages import their whole trainer, data sets included. Only the model's own files are needed.
     root = importlib.util.find_spec("torchtitan").submodule_search_locations[0]
     bare = sys.modules.setdefault("torchtitan.models.llama3", types.ModuleType("torchtitan.models.llama3"))
@@ -114,6 +114,11 @@ def _torchtitan(case):
     for parameter in model.parameters():
         if parameter.dim() > 1:
             torch.nn.init.normal_(parameter, std=0.02)
+    if peer == "torchtitan-float8":
+        from torchao.float8 import convert_to_float8_training
+
+        # Its default recipe, one scale for each tensor, is its fastest.
+        convert_to_float8_training(model.layers)
     _tune_blocks(model.layers, case, compiled=True)
     return model, lambda batch: _cross_entropy(model(batch["input_ids"]), batch["targets"])
 

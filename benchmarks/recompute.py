@@ -10,12 +10,14 @@ import argparse
 import gc
 import statistics
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import results
 import torch
 import torch.nn.functional as F
+import training
 import transformers
 from cases import CASES
 from torch import nn
@@ -137,10 +139,22 @@ def measure(build, case):
     return {"tokens_per_s": speed, "peak_gib": peak / 2**30, "first_step_s": seconds[0], "last_loss": loss}
 
 
+def measure_trainer(case, memory):
+    """As users run it: compiled, with our optimizer. Without a budget, the plan would spend memory on the loss."""
+    gc.collect()
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    found = training.measure("lamella", replace(case, options={"policy": "recompute", "memory": memory}))
+    if "error" in found:
+        raise SystemExit(found["error"])
+    return {"tokens_per_s": found["rate"], "peak_gib": found["gib"], "first_step_s": found["first_step_s"]}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--case", default="1b", choices=CASES)
     parser.add_argument("--only", nargs="+", metavar="NAME")
+    parser.add_argument("--memory", default="11.5GiB", help="the Trainer's budget")
     parser.add_argument("--out", type=Path)
     options = parser.parse_args()
     case = CASES[options.case]
@@ -153,8 +167,8 @@ def main():
         "eae-lamella-kernels": partial(eae_with_lamella_kernels, rows=case.rows),
         "lamella-compiled": partial(with_wrap, compile=True),
     }
-    for name in options.only or variants:
-        row = measure(variants[name], case)
+    for name in options.only or [*variants, "lamella-trainer"]:
+        row = measure_trainer(case, options.memory) if name == "lamella-trainer" else measure(variants[name], case)
         print(f"{name:20}", *(f"{key} {value:<10.6g}" for key, value in row.items()), flush=True)
         if options.out:
             results.merge(options.out, [{"case": f"{options.case}/{name}", **row}])

@@ -32,8 +32,9 @@ from lamella.loop.events import StepRecorded
 from lamella.loop.monitoring.readout import Readout
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-PEERS = ("transformers", "liger", "liger-compiled", "torchtitan")
-_PRELOADED = ["torch._inductor.compile_fx", "transformers.modeling_utils", "transformers.models.auto.tokenization_auto"]
+PEERS = ("transformers", "liger", "liger-compiled", "torchtitan", "torchtitan-float8")
+# Not transformers' models: they import torchao, which starts CUDA.
+_PRELOADED = ["torch._inductor.compile_fx", "transformers.models.auto.tokenization_auto"]
 
 
 def run_ours(case, folder, profile):
@@ -80,7 +81,7 @@ def run_peer(peer, case, folder):
     for count, before, after in zip(tokens, readouts, readouts[1:], strict=False):
         loss, norm = after.wait().tolist()
         records.append({"loss": loss, "grad_norm": norm, "tokens_per_s": count / after.seconds_since(before)})
-    return records, {}
+    return records, {"recomputed": case.recomputed}
 
 
 def kernel_times(step):
@@ -105,6 +106,14 @@ def measure(who, case, profile=False):
         return {"error": traceback.format_exc()}
 
 
+def release_memory():
+    if DEVICE.type == "cuda":
+        gc.unfreeze()
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
 def contender(who, case, profile, rehearsals, pipe):
     if rehearsals is not None:
         with rehearsals:
@@ -113,14 +122,15 @@ def contender(who, case, profile, rehearsals, pipe):
             print(
                 f"{who} has rehearsed in {time.perf_counter() - started:.0f} s. {outcome}", file=sys.stderr, flush=True
             )
-            if DEVICE.type == "cuda":
-                gc.unfreeze()
-                gc.collect()
-                torch.cuda.empty_cache()
-                torch.cuda.reset_peak_memory_stats()
+            release_memory()
     pipe.send("ready")
     pipe.recv()
-    pipe.send(measure(who, case, profile))
+    result = measure(who, case, profile)
+    while who != "lamella" and "OutOfMemoryError" in result.get("error", "") and not case.recomputes_all:
+        release_memory()
+        case = replace(case, recomputed=case.recomputed + 1)
+        result = measure(who, case, profile)
+    pipe.send(result)
 
 
 def receive(pipe, seconds):
@@ -157,22 +167,23 @@ def run_all(entries, arguments):
 
 def show(name, who, result):
     if "error" in result:
-        print(f"{name:<9}{who:<16}failed\n{result['error']}", flush=True)
+        print(f"{name:<9}{who:<18}failed\n{result['error']}", flush=True)
         return
     print(
-        f"{name:<9}{who:<16}{result['rate']:>10,.0f} tokens/s {result['gib']:6.1f} GiB   "
+        f"{name:<9}{who:<18}{result['rate']:>10,.0f} tokens/s {result['gib']:6.1f} GiB   "
         f"first loss {result['loss']:.3f}, gradient norm {result['norm']:.3f}",
         flush=True,
     )
     if "plan" in result:
-        print(f"{'':<25}first step after {result['first_step_s']:.1f} s. {result['plan']}", flush=True)
+        print(f"{'':<27}first step after {result['first_step_s']:.1f} s. {result['plan']}", flush=True)
     for kernel, milliseconds, launches in result.get("profile", ()):
         print(f"{'':<9}{milliseconds:8.2f} ms {launches:5} × {kernel}", flush=True)
 
 
 def summary(name, results):
+    """Ours beside the best peer in bf16; the details have them all."""
     peers = {who: result for who, result in results.items() if who != "lamella" and "error" not in result}
-    best = max(peers, key=lambda who: peers[who]["rate"], default=None)
+    best = max(peers.keys() - {"torchtitan-float8"}, key=lambda who: peers[who]["rate"], default=None)
     ours = {key: value for key, value in results["lamella"].items() if key != "profile"}
     row = {"case": name, "ours": ours["rate"], "peer": best and peers[best]["rate"], "peer_name": best}
     return row | {"unit": "tokens/s", "details": {"lamella": ours, **peers}}
