@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from results import merge
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lamella import kernels
 from lamella.optim import StochasticAdamW
@@ -109,9 +110,14 @@ def attention(rows, length, head_dim, documents=None):
     def varlen(*qkv):
         return varlen_attn(*(x.flatten(0, 1) for x in qkv), starts, starts, *[max(lengths)] * 2, window_size=(-1, 0))
 
+    def cudnn(*qkv):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            heads_first = (x.transpose(1, 2) for x in qkv)
+            return F.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True).transpose(1, 2)
+
     # Two products forward and five backward, over half of each document's square.
     work = 7 * 32 * head_dim * sum(size**2 for size in lengths) / 1e12
-    name, peer = ("PyTorch varlen", varlen) if documents else ("cuDNN, unpacked", kernels.attention)
+    name, peer = ("PyTorch varlen", varlen) if documents else ("cuDNN, unpacked", cudnn)
     return compare(
         work, "TFLOP/s", both_ways(lambda *x: kernels.attention(*x, positions), *qkv), name, both_ways(peer, *qkv)
     )

@@ -150,9 +150,9 @@ def test_the_gradient_is_deterministic():
 
 
 @pytest.mark.gpu
-def test_dense_attention_is_cudnn_when_compiled_too():
-    documents = [[512]] * 2
-    qkv = random_qkv(2, 512, 8, 2, 128, "cuda", torch.bfloat16)
+def test_long_dense_attention_is_cudnn_when_compiled_too():
+    documents = [[2304]] * 2
+    qkv = random_qkv(2, 2304, 8, 2, 128, "cuda", torch.bfloat16)
     for function in (attention, torch.compile(attention, fullgraph=True, backend="aot_eager")):
         assert_matches(function, lambda *qkv: formula(*qkv, documents, None), qkv)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
 
 import lamella
 from lamella.loop import events
+from lamella.loop.memory import planning
 from lamella.state import decoder_mapper
 from tests.support.tiny import chat_rows, read_jsonl, tiny_model
 
@@ -22,6 +25,11 @@ def losses(folder):
     return [record["loss"] for record in read_jsonl(folder / "metrics.jsonl")]
 
 
+def leanest(plan):
+    policies = [lamella.backward.Policy("recompute", offload=True)] * len(plan.policies)
+    return replace(plan, policies=policies, tile_tokens=48, offload_optimizer=True)
+
+
 def test_the_tuned_path_follows_the_cpu_without_waiting_or_recompiling(tmp_path):
     trainer(tmp_path, "cpu", device="cpu").fit()
     tuned = trainer(tmp_path, "gpu")
@@ -35,6 +43,23 @@ def test_the_tuned_path_follows_the_cpu_without_waiting_or_recompiling(tmp_path)
     finally:
         torch.cuda.set_sync_debug_mode(0)
     assert losses(tmp_path / "gpu") == pytest.approx(losses(tmp_path / "cpu"), rel=0.01)
+
+
+def test_the_leanest_plan_follows_the_roomiest(tmp_path, monkeypatch):
+    trainer(tmp_path, "roomy", compile=False).fit()
+    monkeypatch.setattr(planning, "best_plan", lambda *given, best=planning.best_plan: leanest(best(*given)))
+    lean = trainer(tmp_path, "lean")
+    lean.fit()
+    assert "tiles of 48 tokens, moments in host memory" in lean.engine.memory.summary()
+    assert losses(tmp_path / "lean") == pytest.approx(losses(tmp_path / "roomy"), rel=0.005)
+
+
+@pytest.mark.parametrize("policy", ["keep", "recompute"])
+def test_fp8_follows_bf16(tmp_path, policy):
+    trainer(tmp_path, "bf16", compile=False).fit()
+    trainer(tmp_path, "fp8", fp8=True, policy=policy).fit()
+    assert losses(tmp_path / "fp8") == pytest.approx(losses(tmp_path / "bf16"), rel=0.01)
+    assert losses(tmp_path / "fp8") != losses(tmp_path / "bf16")
 
 
 def test_releasing_the_gpu_frees_it_and_changes_nothing(tmp_path):

@@ -11,6 +11,7 @@ from lamella.loop.memory import planning
 from lamella.models import Decoder, DecoderConfig, GatedMLP
 from lamella.models.footprint import decoder_footprint
 from lamella.models.fp8 import use_fp8
+from lamella.models.lora import LoraLinear, LoraMLP, Part
 from tests.support.tiny import chat_rows, read_jsonl, tiny_config, tiny_model
 
 GIB = 2**30
@@ -190,17 +191,27 @@ def test_many_tiles_do_not_add_rounding_error():
     assert torch.equal(layer.weight.grad, torch.full_like(layer.weight, 1024))
 
 
-@pytest.mark.parametrize("fp8", [False, True])
+def adapt(model):
+    block = model.requires_grad_(False).blocks["0"]
+    block.attention.qkv, block.attention.out = (
+        LoraLinear(layer, 4, 1) for layer in (block.attention.qkv, block.attention.out)
+    )
+    block.mlp.gate_up = LoraLinear(block.mlp.gate_up, 4, 1, parts=(Part(), Part()))
+    block.mlp.down = LoraLinear(block.mlp.down, 4, 1)
+    block.mlp = LoraMLP(block.mlp)
+
+
+@pytest.mark.parametrize("change", [None, use_fp8, adapt], ids=["plain", "fp8", "lora"])
 @pytest.mark.parametrize("policy", ["keep", "selective", "recompute"])
-def test_a_compiled_block_keeps_what_the_planner_counts(policy, fp8):
+def test_a_compiled_block_keeps_what_the_planner_counts(policy, change):
     pytest.importorskip("triton")
     with torch.device("meta"):
         sizes = {"hidden_size": 128, "intermediate_size": 448, "heads": 2, "kv_heads": 1, "head_dim": 64}
         model = Decoder(DecoderConfig(vocab_size=64, layers=1, **sizes)).bfloat16()
         x = torch.empty(1, 1024, 128, dtype=torch.bfloat16, requires_grad=True)
         rotation = model.rope(torch.zeros(1, 1024))
-    if fp8:
-        use_fp8(model)
+    if change:
+        change(model)
     lamella.backward.wrap(model, policy, blocks=["blocks.0"], compile={"backend": "aot_eager_decomp_partition"})
     with lamella.kernels.use_backend("triton"):
         y = model.blocks["0"](x, *rotation)

@@ -59,13 +59,13 @@ def _check(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, window: in
 
 
 def _library_is_faster(q: Tensor) -> bool:
-    """For rows of one document. On Hopper only cuDNN at head size 128 is; elsewhere, PyTorch's choice is trusted."""
+    """For rows of one document. On Hopper only cuDNN is, on long rows of head size 128. Elsewhere PyTorch chooses."""
     return (
         q.is_cuda
         and current_backend() == "auto"
         and q.dtype in (torch.bfloat16, torch.float16)
         and not torch.are_deterministic_algorithms_enabled()
-        and (not is_hopper(q.device) or (q.shape[3] == 128 and q.shape[1] >= 128 and q.shape[0] > 0))
+        and (not is_hopper(q.device) or (q.shape[3] == 128 and q.shape[1] > 2048 and q.shape[0] > 0))
     )
 
 

@@ -16,8 +16,12 @@ from lamella.spmd import register_decomposition
 _MAX_RANK = 32
 
 
-def can_fuse(x: Tensor, down_a: Tensor) -> bool:
-    return wants_triton(x) and x.dtype == down_a.dtype == torch.bfloat16 and len(down_a) <= _MAX_RANK and x.numel() > 0
+def takes_adapter(down_a: Tensor) -> bool:
+    return down_a.dtype == torch.bfloat16 and len(down_a) <= _MAX_RANK
+
+
+def takes_input(x: Tensor) -> bool:
+    return wants_triton(x) and x.dtype == torch.bfloat16 and x.numel() > 0
 
 
 class AdaptedMlp(torch.autograd.Function):

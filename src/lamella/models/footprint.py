@@ -15,7 +15,7 @@ from lamella.models.decoder import Decoder
 from lamella.models.experts import Experts, MixtureOfExperts
 from lamella.models.fp8 import Fp8Linear, Fp8MLP
 from lamella.models.heads import LanguageHead
-from lamella.models.lora import LoraLinear
+from lamella.models.lora import LoraLinear, LoraMLP
 
 # The PyTorch references that a CPU runs keep the steps in between, which the kernels do not.
 _REFERENCE_FACTOR = 1.5
@@ -103,10 +103,12 @@ def _block(model: Decoder, index: int, length: int, row: int, on_gpu: bool) -> F
 
 
 def _gated(layer: Any, on_gpu: bool) -> _Widths:
-    """The fused kernel makes the activation again in the backward pass, and overwrites a recomputed product."""
+    """The fused kernels make the activation again in the backward pass. The plain one overwrites a rebuilt product."""
     width = layer.gate_up.weight.shape[0] // 2
     if on_gpu and all(type(part) is nn.Linear and part.bias is None for part in (layer.gate_up, layer.down)):
         return _Widths(2 * width, 2 * width, 3 * width, spared=2 * width, unfused=width)
+    if on_gpu and isinstance(layer, LoraMLP) and layer.can_fuse():
+        return _Widths(2 * width, 2 * width, 3 * width, unfused=width)
     if on_gpu and isinstance(layer, Fp8MLP) and layer.down.bias is None:
         return _Widths(2 * width, 2 * width, 7 * width // 2, unfused=width // 2)
     return _Widths(3 * width, 2 * width, 2 * width)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lamella import kernels
 from lamella.kernels.grouped import grouped_linear
-from lamella.kernels.lora_mlp import AdaptedMlp, can_fuse
+from lamella.kernels.lora_mlp import AdaptedMlp, takes_adapter, takes_input
 from lamella.kernels.lora_product import adapted_linear
 from lamella.kernels.permute import Routes
 from lamella.models.experts import Experts
@@ -83,10 +83,14 @@ class LoraMLP(GatedMLP):
         nn.Module.__init__(self)
         self.gate_up, self.down = base.gate_up, base.down
 
+    def can_fuse(self) -> bool:
+        down: Any = self.down
+        return _is_bare(self.gate_up) and _is_bare(down) and takes_adapter(down.lora_a)
+
     def forward(self, x: Tensor) -> Tensor:
         up: Any = self.gate_up
         down: Any = self.down
-        if not (_is_bare(up) and _is_bare(down) and can_fuse(x, down.lora_a)):
+        if not (self.can_fuse() and takes_input(x)):
             return super().forward(x)
         weights = (up.weight, up.lora_a, up.lora_b * up.scale, down.weight, down.lora_a, down.lora_b * down.scale)
         return AdaptedMlp.apply(x.reshape(-1, x.shape[-1]), *weights).view(x.shape)
