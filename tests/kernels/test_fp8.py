@@ -75,6 +75,10 @@ def mlp_operands(tokens, width, device):
     return [torch.randn(shape, device=device, dtype=torch.bfloat16) / 4 for shape in shapes]
 
 
+def as_one(*operands):
+    return Fp8Mlp.apply(*operands, True)
+
+
 def layer_by_layer(x, gate_up_weight, down_weight):
     return fp8_linear(swiglu(fp8_linear(x, gate_up_weight)), down_weight)
 
@@ -83,9 +87,7 @@ def layer_by_layer(x, gate_up_weight, down_weight):
 @pytest.mark.parametrize(("tokens", "compiled"), [(1, False), (150, False), (20, True)])
 def test_the_whole_mlp_rounds_as_its_layers_do(device, tokens, compiled):
     inputs = mlp_operands(tokens, 80, device)
-    whole = (
-        torch.compile(lambda *x: Fp8Mlp.apply(*x), backend="aot_eager", fullgraph=True) if compiled else Fp8Mlp.apply
-    )
+    whole = torch.compile(as_one, backend="aot_eager", fullgraph=True) if compiled else as_one
     with use_backend("triton"):
         expected, grads = results(layer_by_layer, inputs)
         actual, _ = results(whole, inputs, grads)
@@ -97,13 +99,13 @@ def test_the_whole_mlp_rounds_as_its_layers_do(device, tokens, compiled):
 def test_the_whole_mlp_past_two_to_the_31_elements():
     inputs = mlp_operands(2**17 + 70, 8192, "cuda")
     expected, grads = results(layer_by_layer, inputs)
-    actual, _ = results(Fp8Mlp.apply, inputs, grads)
+    actual, _ = results(as_one, inputs, grads)
     assert all(relative_error(a[-64:], b[-64:]) < 0.002 for a, b in zip(actual, expected, strict=True))
 
 
 def launch_the_mlp():
     for tokens in (1, 16, 37):
-        results(Fp8Mlp.apply, mlp_operands(tokens, 80, "cpu"))
+        results(as_one, mlp_operands(tokens, 80, "cpu"))
 
 
 def test_the_mlps_kernels_compile_once_for_all_lengths_and_do_not_spill():

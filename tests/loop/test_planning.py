@@ -203,7 +203,8 @@ def adapt(model):
 
 @pytest.mark.parametrize("change", [None, use_fp8, adapt], ids=["plain", "fp8", "lora"])
 @pytest.mark.parametrize("policy", ["keep", "selective", "recompute"])
-def test_a_compiled_block_keeps_what_the_planner_counts(policy, change):
+@pytest.mark.parametrize("parted", [False, True], ids=["fused", "parted as by tp"])
+def test_a_compiled_block_keeps_what_the_planner_counts(policy, change, parted):
     pytest.importorskip("triton")
     with torch.device("meta"):
         sizes = {"hidden_size": 128, "intermediate_size": 448, "heads": 2, "kv_heads": 1, "head_dim": 64}
@@ -212,13 +213,16 @@ def test_a_compiled_block_keeps_what_the_planner_counts(policy, change):
         rotation = model.rope(torch.zeros(1, 1024))
     if change:
         change(model)
+    footprint = decoder_footprint(model, 1024, on_gpu=True).blocks[0]
+    if parted:
+        model.blocks["0"].mlp.down.register_forward_hook(lambda module, inputs, output: output)
     lamella.backward.wrap(model, policy, blocks=["blocks.0"], compile={"backend": "aot_eager_decomp_partition"})
     with lamella.kernels.use_backend("triton"):
         y = model.blocks["0"](x, *rotation)
     shared = {tensor.untyped_storage()._cdata for tensor in (*model.parameters(), *rotation)}
     saved = {tensor.untyped_storage()._cdata: tensor.untyped_storage().nbytes() for tensor in y.grad_fn.saved_tensors}
     kept = sum(size for storage, size in saved.items() if storage not in shared)
-    assert kept == pytest.approx(decoder_footprint(model, 1024, on_gpu=True).blocks[0].kept[policy], rel=0.02)
+    assert kept == pytest.approx(footprint.kept[policy] + parted * footprint.unfused.get(policy, 0), rel=0.02)
 
 
 @pytest.mark.parametrize("compile", [False, {"backend": "aot_eager_decomp_partition"}], ids=["eager", "compiled"])
@@ -240,9 +244,11 @@ def test_a_rebuilt_block_does_not_run_its_mlp_forward(compile):
     assert all(parameter.grad is not None for parameter in model.blocks.parameters())
 
 
-def test_only_recomputed_blocks_recompute_their_mlp(tmp_path):
+def test_only_recomputed_blocks_recompute_their_mlp_and_only_during_the_run(tmp_path):
     model = Decoder(DecoderConfig.from_hugging_face(tiny_config()))
     rows = [{"input_ids": torch.arange(8), "targets": torch.arange(8)}] * 4
     for policy in ("recompute", "selective"):
-        lamella.Trainer(model, rows, out=tmp_path / policy, steps=1, policy=policy, quiet=True, device="cpu").fit()
-        assert {block.mlp.recompute for block in model.blocks.values()} == {policy == "recompute"}
+        trainer = lamella.Trainer(model, rows, out=tmp_path / policy, steps=1, policy=policy, quiet=True, device="cpu")
+        during = {block.mlp.recompute for _ in trainer.steps() for block in model.blocks.values()}
+        assert during == {policy == "recompute"}
+        assert not any(block.mlp.recompute for block in model.blocks.values())

@@ -8,7 +8,7 @@ from lamella import kernels
 from lamella.errors import UserError
 from lamella.models.fp8 import use_fp8
 from lamella.models.layers import GatedMLP
-from tests.kernels.compare import relative_error
+from tests.kernels.compare import TRITON_DEVICE, relative_error
 
 
 def test_fp8_changes_the_products_a_little_and_the_state_not_at_all():
@@ -22,6 +22,16 @@ def test_fp8_changes_the_products_a_little_and_the_state_not_at_all():
         each(x).square().sum().backward()
     for ours, theirs in zip(model[0].parameters(), exact[0].parameters(), strict=True):
         assert 0.01 < relative_error(ours.grad, theirs.grad) < 0.15
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_fused_mlp_is_the_one_with_a_layer_wrapped(trains):
+    mlp, x = GatedMLP(32, 48).to(TRITON_DEVICE), torch.randn(2, 5, 32, device=TRITON_DEVICE)
+    use_fp8(mlp)
+    with kernels.use_backend("triton"), torch.set_grad_enabled(trains):
+        fused = mlp(x)
+        mlp.down = nn.Sequential(mlp.down)
+        assert relative_error(fused, mlp(x)) < 0.002
 
 
 def test_a_model_that_cannot_use_fp8_is_refused_unchanged():

@@ -31,8 +31,8 @@ class Footprint:
     """Kept for each microbatch, whatever the number of its rows."""
     spared: float = 0
     """The part of `working` that a recomputed block does without."""
-    unfused: float = 0
-    """The part of `working` that is kept instead, if tensor parallelism parts the layers of a fused kernel."""
+    unfused: Mapping[Mode, float] = field(default_factory=dict)
+    """Kept as well, out of `working`, if tensor parallelism parts the layers of a fused kernel."""
 
 
 @dataclass(frozen=True)

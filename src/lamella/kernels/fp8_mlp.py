@@ -19,14 +19,14 @@ from lamella.kernels.fp8_operands import (
     to_scale_,
 )
 from lamella.kernels.gated import swiglu
-from lamella.kernels.operators import autocast, operator, refuse_second_derivative
+from lamella.kernels.operators import autocast_dtype, operator, refuse_second_derivative
 from lamella.spmd import register_decomposition
 
 
 def can_fuse(x: Tensor, *weights: Tensor) -> bool:
     """All else is left to `fp8_linear`, which also names what is wrong."""
     alike = all(weight.dtype == x.dtype and weight.requires_grad and weight.is_contiguous() for weight in weights)
-    fits = x.numel() > 0 and x.shape[-1:] == weights[0].shape[1:] and autocast(x) is x
+    fits = x.numel() > 0 and x.shape[-1:] == weights[0].shape[1:] and autocast_dtype(x) == x.dtype
     return alike and fits and wants_triton(x) and has_fp8(x)
 
 
@@ -34,20 +34,20 @@ class Fp8Mlp(torch.autograd.Function):
     """`fp8_linear(swiglu(fp8_linear(x, gate_up_weight)), down_weight)`, where both weights train."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gate_up_weight: Tensor, down_weight: Tensor) -> Tensor:
-        gate_up, *first = fp8_linear_forward(x, gate_up_weight, True)
+    def forward(ctx: Any, x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, trains: bool) -> Tensor:
+        gate_up, *first = fp8_linear_forward(x, gate_up_weight, trains)
         out, *second = _fp8_gated_linear(gate_up, down_weight)
         ctx.save_for_backward(gate_up, gate_up_weight, down_weight, *first, *second)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("An fp8 layer")
         gate_up, gate_up_weight, down_weight, *kept = ctx.saved_tensors
-        return _fp8_mlp_backward(grad.contiguous(), gate_up, gate_up_weight, down_weight, kept)
+        return *_fp8_mlp_backward(grad.contiguous(), gate_up, gate_up_weight, down_weight, kept), None
 
 
-register_decomposition(Fp8Mlp, lambda x, gate_up, down: fp8_linear(swiglu(fp8_linear(x, gate_up)), down))
+register_decomposition(Fp8Mlp, lambda x, gate_up, down, _: fp8_linear(swiglu(fp8_linear(x, gate_up)), down))
 
 
 def _gated_scale(gate_up: Tensor, grad: Tensor | None, dtype: torch.dtype) -> Tensor:

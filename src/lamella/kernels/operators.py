@@ -52,12 +52,17 @@ def refuse_second_derivative(name: str) -> None:
         raise UserError(f"{name} has no second derivative; use plain PyTorch where you need create_graph=True.")
 
 
-def autocast(x: Tensor) -> Tensor:
-    """`x` as a matrix product would take it under `torch.autocast`."""
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """That in which a matrix product would take `x`, under `torch.autocast` or not."""
     device = x.device.type
     if device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device):
-        return x.to(torch.get_autocast_dtype(device))
-    return x
+        return torch.get_autocast_dtype(device)
+    return x.dtype
+
+
+def autocast(x: Tensor) -> Tensor:
+    dtype = autocast_dtype(x)
+    return x if dtype == x.dtype else x.to(dtype)
 
 
 def widen(x: Tensor) -> Tensor:

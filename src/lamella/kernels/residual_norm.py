@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lamella.kernels.backend import wants_triton
-from lamella.kernels.operators import autocast, operator, refuse_second_derivative
+from lamella.kernels.operators import autocast_dtype, operator, refuse_second_derivative
 from lamella.spmd import register_decomposition
 
 # Beyond this, a row no longer fits in registers.
@@ -16,7 +16,7 @@ _MAX_WIDTH = 8192
 
 def can_fuse(x: Tensor, weight: Tensor) -> bool:
     fits = x.shape[-1:] == weight.shape and x.numel() > 0 and len(weight) <= _MAX_WIDTH
-    return fits and x.dtype == weight.dtype and wants_triton(x) and autocast(x) is x
+    return fits and x.dtype == weight.dtype and wants_triton(x) and autocast_dtype(x) == x.dtype
 
 
 class ResidualNorm(torch.autograd.Function):

@@ -48,7 +48,7 @@ class Engine:
         self.memory = require_fit(work, self.config, hardware)
         if on_gpu and self.memory.peak_bytes > hardware.memory / 2:
             avoid_fragmentation()
-        self.memory.prepare(model, blocks, work.footprint)
+        self.memory.prepare(model, work.footprint)
 
         compiled = getattr(self.config, "compile", False)
         self.blocks = BlockRuntime(
@@ -62,6 +62,7 @@ class Engine:
         )
         if stack is not None:
             stack.callback(self.blocks.remove)
+            stack.enter_context(self.memory.recomputing_mlps([model.get_submodule(name) for name in blocks]))
         self.model = ParallelModel(
             model,
             plan,

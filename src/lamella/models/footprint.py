@@ -84,7 +84,9 @@ def _block(model: Decoder, index: int, length: int, row: int, on_gpu: bool) -> F
         "selective": (2 * hidden + qkv + queries + mlp.products) * row,
         "recompute": hidden * row,
     }
+    unfused: dict[Mode, float] = {"keep": mlp.unfused * scale}
     if isinstance(attention.qkv, Fp8Linear):
+        unfused["selective"] = unfused["keep"]
         # Each product also keeps its input in fp8, which under `keep` takes the place of the wider one.
         inputs = 2 * hidden + queries + (config.intermediate_size if dense and not mlp.unfused else 0)
         kept["selective"] += inputs * length
@@ -99,7 +101,7 @@ def _block(model: Decoder, index: int, length: int, row: int, on_gpu: bool) -> F
     flops = length * (2 * hidden * (qkv + queries) + 2 * active_mlp_weights(config, index) + 4 * queries * context)
     tileable, spared = dense * (mlp.kept + mlp.working) * scale, dense * mlp.spared * scale
     # Two gradients of the hidden states, and two buffers that the compiler holds on to for reuse.
-    return Footprint(kept, (mlp.working + 4 * hidden) * scale, flops, tileable, fixed, spared, mlp.unfused * scale)
+    return Footprint(kept, (mlp.working + 4 * hidden) * scale, flops, tileable, fixed, spared, unfused)
 
 
 def _gated(layer: Any, on_gpu: bool) -> _Widths:

@@ -1,5 +1,6 @@
 """Running the blocks' matrix products in fp8."""
 
+import torch
 from torch import Tensor, nn
 
 from lamella import kernels
@@ -20,10 +21,11 @@ class Fp8MLP(GatedMLP):
     """Runs its two layers as one where nothing else has to happen between them."""
 
     def forward(self, x: Tensor) -> Tensor:
-        weights = self.gate_up.weight, self.down.weight
-        if not (is_bare(self.gate_up, Fp8Linear) and is_bare(self.down, Fp8Linear) and can_fuse(x, *weights)):
+        up, down = self.gate_up, self.down
+        if not (is_bare(up, Fp8Linear) and is_bare(down, Fp8Linear) and can_fuse(x, up.weight, down.weight)):
             return super().forward(x)
-        return Fp8Mlp.apply(x.reshape(-1, x.shape[-1]).contiguous(), *weights).view(x.shape)
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        return Fp8Mlp.apply(rows, up.weight, down.weight, torch.is_grad_enabled()).view(*x.shape[:-1], -1)
 
 
 def use_fp8(model: nn.Module) -> None:

@@ -187,8 +187,8 @@ class RankCosts:
             working = inner * tiled + 2 * gradients + kept["keep"] / 2
             cost = replace(cost, kept=kept, working=working, rebuild_seconds=rebuild)
         elif self.layout.tp > 1:
-            kept = kept | {"keep": kept["keep"] + share * block.unfused}
-            cost = replace(cost, kept=kept, working=working - share * block.unfused)
+            kept = {mode: size + share * block.unfused.get(mode, 0) for mode, size in kept.items()}
+            cost = replace(cost, kept=kept, working=working - share * block.unfused.get("keep", 0))
         elif self.work.update:
             cost = replace(cost, spared=share * block.spared)
         if self.work.update is None:

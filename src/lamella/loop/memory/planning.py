@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -49,12 +50,22 @@ class MemoryPlan:
     def peak_bytes(self) -> int:
         return sum(self.breakdown.values())
 
-    def prepare(self, model: nn.Module, blocks: Sequence[str], footprint: ModelFootprint) -> None:
-        """Have the model's MLPs and its loss run as planned."""
-        for name, policy in zip(blocks, self.policies, strict=True):
-            block = model.get_submodule(name)
-            if isinstance(block, Block) and isinstance(block.mlp, GatedMLP):
-                block.mlp.recompute = policy.mode == "recompute" and not self.tile_tokens
+    @contextmanager
+    def recomputing_mlps(self, blocks: Sequence[nn.Module]) -> Iterator[None]:
+        """Meanwhile the MLP that ends a recomputed block keeps only its input. A tiled one does so already."""
+        pairs = zip(blocks, self.policies, strict=True)
+        last = [block.mlp for block, policy in pairs if isinstance(block, Block) and policy.mode == "recompute"]
+        mlps = [mlp for mlp in last if isinstance(mlp, GatedMLP) and not mlp.recompute and not self.tile_tokens]
+        for mlp in mlps:
+            mlp.recompute = True
+        try:
+            yield
+        finally:
+            for mlp in mlps:
+                mlp.recompute = False
+
+    def prepare(self, model: nn.Module, footprint: ModelFootprint) -> None:
+        """Cut the model's MLPs and its loss along the sequence, as planned."""
         if self.tile_tokens:
             for name in footprint.tileable:
                 tile(model.get_submodule(name), self.tile_tokens)
