@@ -405,7 +405,7 @@ def test_the_expensive_operators():
     aten, collectives = torch.ops.aten, torch.ops._c10d_functional
     attention = ["flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"]
     kept = [aten.mm, aten.bmm, aten._grouped_mm, aten._scaled_mm, aten.convolution, torch.ops.lamella.attention]
-    kept += [torch.ops.lamella.fp8_linear]
+    kept += [torch.ops.lamella.fp8_linear_forward]
     kept += [getattr(aten, f"_scaled_dot_product_{name}") for name in attention]
     kept += [collectives.all_reduce, collectives.all_gather_into_tensor, collectives.reduce_scatter_tensor]
     assert all(is_expensive(packet.default) for packet in [*kept, collectives.all_to_all_single])

@@ -83,8 +83,9 @@ def test_real_sizes(mlp, sizes):
 
 
 @large
-def test_past_two_to_the_31_elements():
+@kept_and_recomputed
+def test_past_two_to_the_31_elements(mlp):
     x, *weights = operands((2**17 + 70,), 72, 8192, 72, "cuda")
-    actual, (grad,) = results(lambda x: gated_mlp(x, *weights), [x])
+    actual, (grad,) = results(lambda x: mlp(x, *weights), [x])
     expected, _ = results(lambda x: formula(x, *(w.double() for w in weights)), [x[-64:].double()], [grad[-64:]])
     assert all(relative_error(a[-64:], b) < TOLERANCE[x.dtype] for a, b in zip(actual, expected, strict=True))

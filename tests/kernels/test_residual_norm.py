@@ -37,7 +37,7 @@ def test_a_frozen_weight_and_odd_strides(device):
 @pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_block_fuses_its_norm_only_if_nothing_is_attached(hooked, compiled):
-    norm, x = nn.RMSNorm(24, 1e-5, device=TRITON_DEVICE), torch.randn(5, 24, device=TRITON_DEVICE)
+    norm, x = nn.RMSNorm(2048, 1e-5, device=TRITON_DEVICE), torch.randn(5, 2048, device=TRITON_DEVICE)
     if hooked:
         norm.register_forward_hook(lambda module, inputs, output: 2 * output)
 
@@ -72,5 +72,5 @@ def launch(widths):
 
 
 def test_it_compiles_once_for_all_lengths_and_does_not_spill():
-    for compiled in compile_launches(launch, [576, 8192]).values():
+    for compiled in compile_launches(launch, [2048, 8192]).values():
         assert [kernel.spilled_bytes for kernel in compiled] == [0] * 4, [kernel[:4] for kernel in compiled]

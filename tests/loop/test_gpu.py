@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import lamella
+from lamella.kernels import residual_norm
 from lamella.loop import events
 from lamella.loop.memory import planning
 from lamella.state import decoder_mapper
@@ -75,7 +76,8 @@ def test_releasing_the_gpu_frees_it_and_changes_nothing(tmp_path):
 
 @pytest.mark.parametrize("length", [512, 200], ids=["one document a row", "packed"])
 @pytest.mark.parametrize("policy", ["keep", "recompute"])
-def test_the_tuned_gradient_is_that_of_transformers_in_fp32(tmp_path, length, policy):
+def test_the_tuned_gradient_is_that_of_transformers_in_fp32(tmp_path, length, policy, monkeypatch):
+    monkeypatch.setattr(residual_norm, "MIN_WIDTH", 0)
     widths = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
     model = tiny_model(tmp_path / "model", **SHAPE | widths | {"vocab_size": 4096, "initializer_range": 0.02})
     ids = torch.randint(3, 4096, (8, length))

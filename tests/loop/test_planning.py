@@ -7,6 +7,7 @@ from torch import nn
 import lamella
 from lamella.backward.footprint import trace_footprint
 from lamella.backward.tiling import tile
+from lamella.kernels import residual_norm
 from lamella.loop.memory import planning
 from lamella.models import Decoder, DecoderConfig, GatedMLP
 from lamella.models.footprint import decoder_footprint
@@ -204,8 +205,9 @@ def adapt(model):
 @pytest.mark.parametrize("change", [None, use_fp8, adapt], ids=["plain", "fp8", "lora"])
 @pytest.mark.parametrize("policy", ["keep", "selective", "recompute"])
 @pytest.mark.parametrize("parted", [False, True], ids=["fused", "parted as by tp"])
-def test_a_compiled_block_keeps_what_the_planner_counts(policy, change, parted):
+def test_a_compiled_block_keeps_what_the_planner_counts(policy, change, parted, monkeypatch):
     pytest.importorskip("triton")
+    monkeypatch.setattr(residual_norm, "MIN_WIDTH", 0)
     with torch.device("meta"):
         sizes = {"hidden_size": 128, "intermediate_size": 448, "heads": 2, "kv_heads": 1, "head_dim": 64}
         model = Decoder(DecoderConfig(vocab_size=64, layers=1, **sizes)).bfloat16()

@@ -17,6 +17,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lamella.kernels import backend
+from lamella.kernels.sizes import ceil_div, next_power_of_2
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -260,27 +261,25 @@ def _describe(x: Tensor, tokens: int) -> Any:
     if not backend.is_hopper(x.device) or x.itemsize != 2 or dim % 8 or x.data_ptr() % 16:
         return x
     strides = [length * heads * dim, dim, heads * dim, 1]
-    return TensorDescriptor(
-        x, [rows, heads, length, dim], strides, [1, 1, tokens, max(16, triton.next_power_of_2(dim))]
-    )
+    return TensorDescriptor(x, [rows, heads, length, dim], strides, [1, 1, tokens, max(16, next_power_of_2(dim))])
 
 
 def _tilings(q: Tensor) -> tuple[Tiling, ...]:
     table = FLOAT32 if q.dtype == torch.float32 else HOPPER if backend.is_hopper(q.device) else PORTABLE
-    return table[max(64, triton.next_power_of_2(q.shape[3]))]
+    return table[max(64, next_power_of_2(q.shape[3]))]
 
 
 def _launch(kernel: Any, tiling: Tiling, kept: list[Tensor], streamed: list[Tensor], *rest: Any) -> None:
     rows, length, kept_heads, dim = kept[0].shape
     streamed_heads = streamed[0].shape[2]
     heads, kv_heads = max(kept_heads, streamed_heads), min(kept_heads, streamed_heads)
-    sections = triton.cdiv(2 * streamed[0].nbytes, SECTION_BYTES)
-    kernel[(rows * kept_heads * triton.cdiv(length, tiling.kept),)](
+    sections = ceil_div(2 * streamed[0].nbytes, SECTION_BYTES)
+    kernel[(rows * kept_heads * ceil_div(length, tiling.kept),)](
         *(_describe(x, tiling.kept) for x in kept),
         *(_describe(x, tiling.streamed) for x in streamed),
         *rest,
         length,
-        triton.cdiv(rows * kept_heads, sections),
+        ceil_div(rows * kept_heads, sections),
         HEADS=heads,
         GROUP=heads // kv_heads,
         DIM=dim,
@@ -314,7 +313,7 @@ def backward(
     rows, heads, length = lse.shape
     _, for_queries, for_keys = _tilings(q)
     # The first kernel leaves two lines a head for the second: the queries' lse, and their weighted means of dp.
-    statistics: Any = lse.new_empty(2 * rows * heads, triton.cdiv(length, 4) * 4)[:, :length]
+    statistics: Any = lse.new_empty(2 * rows * heads, ceil_div(length, 4) * 4)[:, :length]
     _launch(attention_backward_queries, for_queries, [q, out, grad, dq], [k, v], lse, statistics, bounds)
     if backend.is_hopper(q.device) and q.itemsize == 2:
         statistics = TensorDescriptor.from_tensor(statistics, [1, for_keys.streamed])

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lamella.kernels.fp8_operands import Operand
+from lamella.kernels.sizes import ceil_div
 
 TILE = {"ROWS": 128, "COLUMNS": 64, "num_warps": 4}
 GATED_TILE = {"ROWS": 64, "COLUMNS": 64, "num_warps": 8}
@@ -97,22 +98,22 @@ def fp8_gated_cast(
 
 
 def find_peak(x: Tensor, peak: Tensor) -> None:
-    fp8_peak[(triton.cdiv(x.numel(), 16384),)](x, peak, *x.shape, BLOCK=16384, num_warps=8)
+    fp8_peak[(ceil_div(x.numel(), 16384),)](x, peak, *x.shape, BLOCK=16384, num_warps=8)
 
 
 def cast(x: Tensor, out: Operand) -> None:
-    tiles = triton.cdiv(x.shape[0], TILE["ROWS"]) * triton.cdiv(x.shape[1], TILE["COLUMNS"])
+    tiles = ceil_div(x.shape[0], TILE["ROWS"]) * ceil_div(x.shape[1], TILE["COLUMNS"])
     fp8_cast[(tiles,)](x, *out, *x.shape, **TILE)
 
 
 def find_gated_peak(gate_up: Tensor, grad: Tensor | None, peak: Tensor) -> None:
     """Of the SwiGLU of `gate_up` or, given its gradient `grad`, of the gradient of `gate_up`."""
     rows, width = len(gate_up), gate_up.shape[1] // 2
-    fp8_gated_peak[(triton.cdiv(rows * width, GATED_BLOCK["BLOCK"]),)](gate_up, grad, peak, rows, width, **GATED_BLOCK)
+    fp8_gated_peak[(ceil_div(rows * width, GATED_BLOCK["BLOCK"]),)](gate_up, grad, peak, rows, width, **GATED_BLOCK)
 
 
 def gated_cast(gate_up: Tensor, activation: Operand, grad: Tensor | None = None, out: Operand | None = None) -> None:
     """Fill `activation` and, given its gradient `grad`, `out` with the gradient of `gate_up`."""
     rows, width = len(gate_up), gate_up.shape[1] // 2
-    tiles = triton.cdiv(rows, GATED_TILE["ROWS"]) * triton.cdiv(width, GATED_TILE["COLUMNS"])
+    tiles = ceil_div(rows, GATED_TILE["ROWS"]) * ceil_div(width, GATED_TILE["COLUMNS"])
     fp8_gated_cast[(tiles,)](gate_up, *activation, grad, *(out or [None] * 3), rows, width, **GATED_TILE)

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lamella.kernels.sizes import ceil_div
+
 # One size serves all: it runs at the speed of a copy.
 BLOCK_SIZE = 1024
 
@@ -73,9 +75,9 @@ def gated_backward(grad, gate, up, grad_gate, grad_up, size: tl.int64, BLOCK: tl
 
 def forward(gate: Tensor, up: Tensor | None, out: Tensor) -> None:
     size = out.numel()
-    gated_forward[(triton.cdiv(size, BLOCK_SIZE),)](gate, up, out, size, BLOCK_SIZE)
+    gated_forward[(ceil_div(size, BLOCK_SIZE),)](gate, up, out, size, BLOCK_SIZE)
 
 
 def backward(grad: Tensor, gate: Tensor, up: Tensor | None, grad_gate: Tensor, grad_up: Tensor | None = None) -> None:
     size = grad.numel()
-    gated_backward[(triton.cdiv(size, BLOCK_SIZE),)](grad, gate, up, grad_gate, grad_up, size, BLOCK_SIZE)
+    gated_backward[(ceil_div(size, BLOCK_SIZE),)](grad, gate, up, grad_gate, grad_up, size, BLOCK_SIZE)

@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from lamella.kernels import backend
 from lamella.kernels.permute import TILE_ROWS
 from lamella.kernels.product_triton import cut_columns
+from lamella.kernels.sizes import ceil_div
 
 ROWS = tl.constexpr(TILE_ROWS)
 
@@ -169,7 +170,7 @@ def _options(tiling: Tiling) -> dict[str, Any]:
 
 def _launch(kernel: Any, tiling: Tiling, x: Tensor, weight: Tensor, transposed: bool, *rest: Any) -> None:
     width = weight.shape[1 if transposed else 2]
-    programs = len(x) // TILE_ROWS * triton.cdiv(width, tiling.columns)
+    programs = len(x) // TILE_ROWS * ceil_div(width, tiling.columns)
     if tiling.persistent:
         programs = min(programs, torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 3)
     block = (tiling.columns, tiling.depth) if transposed else (tiling.depth, tiling.columns)
@@ -190,7 +191,7 @@ def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     if (tiling := _tiling("outer", left)) is None:
         return torch._grouped_mm(left.T, right, ends)
     out = left.new_empty(len(ends), left.shape[1], right.shape[1])
-    grid = (triton.cdiv(right.shape[1], tiling.columns), triton.cdiv(left.shape[1], TILE_ROWS), len(ends))
+    grid = (ceil_div(right.shape[1], tiling.columns), ceil_div(left.shape[1], TILE_ROWS), len(ends))
     operands = _blocks(left, tiling.depth, TILE_ROWS), _blocks(right, tiling.depth, tiling.columns)
     grouped_outer[grid](
         *operands, ends, _blocks(out, 1, TILE_ROWS, tiling.columns // tiling.pieces), **_options(tiling)
@@ -215,7 +216,7 @@ def down_gradient(
     tiling = _tiling("down_gradient", grad)
     piece = tiling.columns // tiling.pieces
     grad_pairs = torch.empty_like(pairs)
-    grad_scales = scales.new_empty(triton.cdiv(weight.shape[2], tiling.columns), len(scales))
+    grad_scales = scales.new_empty(ceil_div(weight.shape[2], tiling.columns), len(scales))
     blocks = (
         _blocks(pairs.view(torch.int32), TILE_ROWS, piece) if _is_tuned(grad) else _blocks(pairs, TILE_ROWS, 2 * piece)
     )

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lamella.kernels import backend, parts_triton
+from lamella.kernels.sizes import ceil_div, next_power_of_2
 
 
 class Tiling(NamedTuple):
@@ -119,7 +120,7 @@ def adapted_swiglu_backward(
 
 def _launch(kernel, grid, tiling: Tiling, down_a: Tensor, *arguments) -> None:
     rank, width = down_a.shape
-    ranks = max(16, triton.next_power_of_2(rank))
+    ranks = max(16, next_power_of_2(rank))
     # Each stage takes shared memory, which two programs must share, and of which other cards have less.
     stages = tiling.stages - (ranks > 16) if backend.is_hopper(down_a.device) else 1
     kernel[grid](*arguments, width, rank, ranks, tuple(tiling._replace(stages=stages)), num_warps=tiling.warps)
@@ -128,10 +129,10 @@ def _launch(kernel, grid, tiling: Tiling, down_a: Tensor, *arguments) -> None:
 def forward(gate_up: Tensor, narrow: Tensor, b: Tensor, down_a: Tensor) -> tuple[Tensor, Tensor]:
     """The activation, and its product with `down_a`."""
     tokens, (rank, width) = len(gate_up), down_a.shape
-    runs = triton.cdiv(width, FORWARD.run)
+    runs = ceil_div(width, FORWARD.run)
     activation, sums = gate_up.new_empty(tokens, width), gate_up.new_empty(runs, tokens, rank, dtype=torch.float32)
     operands = (gate_up.view(torch.int32), narrow, b, down_a, activation, sums, tokens)
-    _launch(adapted_swiglu, (runs * triton.cdiv(tokens, FORWARD.rows),), FORWARD, down_a, *operands)
+    _launch(adapted_swiglu, (runs * ceil_div(tokens, FORWARD.rows),), FORWARD, down_a, *operands)
     return activation, parts_triton.add(sums, gate_up.dtype, parts_triton.MANY)
 
 
@@ -140,7 +141,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """From the gradients of `forward`'s results, those of its arguments. Sums are made in a fixed order."""
     tokens, width = grad.shape
-    strips, runs = triton.cdiv(width, BACKWARD.columns), triton.cdiv(tokens, BACKWARD.run)
+    strips, runs = ceil_div(width, BACKWARD.columns), ceil_div(tokens, BACKWARD.run)
     grad_gate_up, for_narrow = torch.empty_like(gate_up), narrow.new_empty(strips, *narrow.shape)
     for_b, for_a = (x.new_empty(runs, *x.shape, dtype=torch.float32) for x in (b, down_a))
     inputs = (grad, grad_down_narrow, gate_up.view(torch.int32), narrow, b, down_a)

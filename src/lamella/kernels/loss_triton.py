@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lamella.kernels.sizes import ceil_div
+
 LOG2_E = tl.constexpr(math.log2(math.e))
 # By the largest vocabulary that they serve: elements a step, and warps.
 ROWS = {4096: (1024, 4), 65536: (16384, 16), math.inf: (32768, 32)}
@@ -82,4 +84,4 @@ def rows_(logits: Tensor, targets: Tensor, scales: Tensor | None, lse: Tensor, p
 
 
 def scale(source: Tensor, factor: Tensor, *, out: Tensor) -> None:
-    scale_copy[(triton.cdiv(source.numel(), 2048),)](source, factor, out, source.numel(), BLOCK=2048, num_warps=8)
+    scale_copy[(ceil_div(source.numel(), 2048),)](source, factor, out, source.numel(), BLOCK=2048, num_warps=8)

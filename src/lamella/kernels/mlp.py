@@ -12,7 +12,7 @@ from lamella.kernels import spmd_rules
 from lamella.kernels.backend import wants_triton
 from lamella.kernels.gated import swiglu
 from lamella.kernels.operators import autocast, check_floats, operator, refuse_second_derivative
-from lamella.kernels.waves import linear_in_waves
+from lamella.kernels.waves import multiply_in_waves
 from lamella.spmd import with_rule
 
 
@@ -120,11 +120,11 @@ def _through_down(grad: Tensor, down_weight: Tensor, gate_up: Tensor, out: Tenso
     if product_triton.accepts(grad, down_weight):
         activation = new_activation() if for_down else None
         product_triton.down_gradient(grad, down_weight, gate_up, out, activation)
-        return [] if activation is None else [linear_in_waves(grad.T, activation.T)]
+        return [] if activation is None else [multiply_in_waves(grad.T, activation.T)]
     scratch, gradients = new_activation(), []
     if for_down:
         gated_triton.forward(gate_up, None, scratch)
-        gradients.append(linear_in_waves(grad.T, scratch.T))
+        gradients.append(multiply_in_waves(grad.T, scratch.T))
     gated_triton.backward(torch.mm(grad, down_weight, out=scratch), gate_up, None, out)
     return gradients
 
@@ -148,12 +148,12 @@ def _gated_linears_backward(
     if gate_up is None:
         assert x is not None
         # No one else sees this product, so its gradient can take its place.
-        gate_up = grad_gate_up = linear_in_waves(x, gate_up_weight)
+        gate_up = grad_gate_up = multiply_in_waves(x, gate_up_weight)
     else:
         grad_gate_up = gate_up.new_empty(gate_up.shape)
     gradients = _through_down(grad, down_weight, gate_up, grad_gate_up, for_down)
     if for_gate_up and x is not None:
-        gradients.insert(0, linear_in_waves(grad_gate_up.T, x.T))
+        gradients.insert(0, multiply_in_waves(grad_gate_up.T, x.T))
     if for_x:
-        gradients.insert(0, linear_in_waves(grad_gate_up, gate_up_weight.T))
+        gradients.insert(0, multiply_in_waves(grad_gate_up, gate_up_weight.T))
     return gradients

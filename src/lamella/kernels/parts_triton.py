@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lamella.kernels.sizes import ceil_div
+
 # Parts and columns a step: for a few long parts, for many long ones, and for many short ones.
 FEW, MANY, NARROW = (8, 512), (32, 256), (256, 32)
 
@@ -26,5 +28,5 @@ def add(parts: Tensor, dtype: torch.dtype, tile: tuple[int, int]) -> Tensor:
     """`parts.sum(0).to(dtype)`"""
     out = parts.new_empty(parts.shape[1:], dtype=dtype)
     group = parts.shape[-1]
-    add_parts[(triton.cdiv(out.numel(), tile[1]),)](parts, out, len(parts), out.numel() // group, group, *tile)
+    add_parts[(ceil_div(out.numel(), tile[1]),)](parts, out, len(parts), out.numel() // group, group, *tile)
     return out

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lamella.kernels.sizes import ceil_div, next_power_of_2
+
 BLOCK_SIZE = 1024
 SCORES_PER_PROGRAM = 2048
 
@@ -52,15 +54,15 @@ def combine_tokens(x, slots, out, COUNT: tl.constexpr, WIDTH: tl.constexpr, BLOC
 
 def top(scores: Tensor, choices: Tensor) -> None:
     experts, count = scores.shape[-1], choices.shape[-1]
-    tokens, block = scores.numel() // experts, triton.next_power_of_2(experts)
+    tokens, block = scores.numel() // experts, next_power_of_2(experts)
     rows = max(1, SCORES_PER_PROGRAM // block)
-    top_scores[(triton.cdiv(tokens, rows),)](scores, choices, tokens, experts, count, rows, block)
+    top_scores[(ceil_div(tokens, rows),)](scores, choices, tokens, experts, count, rows, block)
 
 
 def permute(x: Tensor, slots: Tensor, filled: Tensor, ends: Tensor, out: Tensor) -> None:
-    grid = (len(ends) + len(x), triton.cdiv(x.shape[1], BLOCK_SIZE))
+    grid = (len(ends) + len(x), ceil_div(x.shape[1], BLOCK_SIZE))
     permute_tokens[grid](x, slots, filled, ends, out, len(ends), slots.shape[1], x.shape[1], BLOCK_SIZE)
 
 
 def combine(x: Tensor, slots: Tensor, out: Tensor) -> None:
-    combine_tokens[len(out), triton.cdiv(x.shape[1], BLOCK_SIZE)](x, slots, out, slots.shape[1], x.shape[1], BLOCK_SIZE)
+    combine_tokens[len(out), ceil_div(x.shape[1], BLOCK_SIZE)](x, slots, out, slots.shape[1], x.shape[1], BLOCK_SIZE)

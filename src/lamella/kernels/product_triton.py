@@ -15,6 +15,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lamella.kernels import backend
+from lamella.kernels.sizes import ceil_div
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 ROWS, DEPTH = tl.constexpr(128), tl.constexpr(64)
@@ -177,7 +178,7 @@ def _blocks(x: Tensor | None, rows: int, columns: int) -> TensorDescriptor | Non
 
 def _launch(kernel: Any, tiling: Tiling, a: Tensor, b: Any, width: int, *rest: Any) -> None:
     tokens, inner = a.shape
-    programs = triton.cdiv(tokens, ROWS.value) * triton.cdiv(width, tiling.columns)
+    programs = ceil_div(tokens, ROWS.value) * ceil_div(width, tiling.columns)
     if tiling.persistent:
         programs = min(programs, torch.cuda.get_device_properties(a.device).multi_processor_count if a.is_cuda else 3)
     kernel[(programs,)](
@@ -211,7 +212,7 @@ def exponentiate_logits(x: Tensor, weight: Tensor, shifts: Tensor, out: Tensor |
 
     A tile whose logits are far above the token's shift takes its own maximum instead, so nothing overflows.
     """
-    summaries = shifts.new_empty(len(x), triton.cdiv(len(weight), LOGITS.columns), 2)
+    summaries = shifts.new_empty(len(x), ceil_div(len(weight), LOGITS.columns), 2)
     rest = shifts, summaries, _blocks(out, ROWS.value, LOGITS.columns // LOGITS.pieces)
     _launch(logits_product, LOGITS, x, _blocks(weight, LOGITS.columns, DEPTH.value), len(weight), *rest)
     return summaries

@@ -10,12 +10,12 @@ from lamella.kernels.backend import wants_triton
 from lamella.kernels.operators import autocast_dtype, operator, refuse_second_derivative
 from lamella.spmd import register_decomposition
 
-# Beyond this, a row no longer fits in registers.
-_MAX_WIDTH = 8192
+# Narrower blocks are so quick that the host's time to launch the kernel counts for more. Wider rows spill registers.
+MIN_WIDTH, MAX_WIDTH = 2048, 8192
 
 
 def can_fuse(x: Tensor, weight: Tensor) -> bool:
-    fits = x.shape[-1:] == weight.shape and x.numel() > 0 and len(weight) <= _MAX_WIDTH
+    fits = x.shape[-1:] == weight.shape and x.numel() > 0 and MIN_WIDTH <= len(weight) <= MAX_WIDTH
     return fits and x.dtype == weight.dtype and wants_triton(x) and autocast_dtype(x) == x.dtype
 
 

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lamella.kernels import backend, parts_triton
+from lamella.kernels.sizes import ceil_div, next_power_of_2
 
 # Elements a step, and the steps over which a program sums the weight's gradient.
 BLOCK, STEPS = 4096, 32
@@ -39,9 +40,9 @@ def backward(
     grad_residual: Tensor, grad: Tensor, x: Tensor, weight: Tensor, eps: float, for_weight: bool
 ) -> list[Tensor]:
     width = len(weight)
-    tokens, padded = x.numel() // width, triton.next_power_of_2(width)
+    tokens, padded = x.numel() // width, next_power_of_2(width)
     rows, steps = max(1, BLOCK // padded), STEPS if for_weight else 1
-    programs = triton.cdiv(tokens, rows * steps)
+    programs = ceil_div(tokens, rows * steps)
     # Each stage takes shared memory, of which other cards have less.
     stages = 3 if steps > 1 and x.itemsize == 2 and backend.is_hopper(x.device) else 1
     grad_x, parts = x.new_empty(x.shape), x.new_empty(programs, width, dtype=torch.float32) if for_weight else None

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lamella.kernels.sizes import ceil_div, next_power_of_2
+
 # Elements in half a tile, and warps.
 TILE, WARPS = 1024, 4
 # With QK norm, a program of the backward pass takes this many tiles, so that there are few partial sums to add up.
@@ -119,7 +121,7 @@ def _layout(qkv: Tensor) -> dict[str, int]:
         "KV_HEADS": kv_heads,
         "GROUP": members - 2,
         "HALF": head_dim // 2,
-        "SLOTS": max(1, TILE // triton.next_power_of_2(head_dim // 2)),
+        "SLOTS": max(1, TILE // next_power_of_2(head_dim // 2)),
         "num_warps": WARPS,
     }
 
@@ -128,7 +130,7 @@ def forward(
     qkv: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, eps: float, *split: Tensor
 ) -> None:
     layout = _layout(qkv)
-    rope_forward[(triton.cdiv(layout["slots"], layout["SLOTS"]),)](
+    rope_forward[(ceil_div(layout["slots"], layout["SLOTS"]),)](
         qkv, cos, sin, q_weight, k_weight, *split, eps, **layout
     )
 
@@ -139,7 +141,7 @@ def backward(
     """Fill `out` with the fused gradient. `norm` is empty, or qkv and the two weights, whose gradients are returned."""
     layout = _layout(out)
     tiles = NORM_TILES if norm else 1
-    programs = triton.cdiv(layout["slots"], layout["SLOTS"] * tiles)
+    programs = ceil_div(layout["slots"], layout["SLOTS"] * tiles)
     sums = out.new_empty((programs, 2, out.shape[-1]), dtype=torch.float32) if norm else None
     rope_backward[(programs,)](*grads, cos, sin, *(norm or (None,) * 3), out, sums, eps, TILES=tiles, **layout)
     return (

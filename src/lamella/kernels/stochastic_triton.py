@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lamella.kernels import stochastic
+from lamella.kernels.sizes import ceil_div
 
 BLOCK, WARPS = 2048, 4
 
@@ -65,5 +66,5 @@ def round_kernel(
 def round_into(target: Tensor, source: Tensor, key: int, start: int, step: Tensor | None) -> None:
     if size := target.numel():
         with torch.cuda.device_of(target):
-            grid = (triton.cdiv(size, BLOCK),)
+            grid = (ceil_div(size, BLOCK),)
             round_kernel[grid](target, source, step, size, key, start, BLOCK, num_warps=WARPS)

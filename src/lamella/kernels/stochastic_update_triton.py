@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lamella.kernels.sizes import ceil_div
 from lamella.kernels.stochastic_triton import GOLDEN, random_bits, round_with
 from lamella.kernels.stochastic_update import Rule, Slot
 from lamella.kernels.tables import cut_into_blocks, upload
@@ -153,7 +154,7 @@ def count_kernel(addresses: tl.tensor, scale_pointer: tl.tensor, size: tl.int32,
 def count(addresses: Tensor, scale: Tensor | None) -> None:
     # One warp, with an element or more for each lane: a second reader of a count would race with its writer.
     with torch.cuda.device_of(addresses):
-        count_kernel[(triton.cdiv(len(addresses), 64),)](addresses, scale, len(addresses), 64, num_warps=1)
+        count_kernel[(ceil_div(len(addresses), 64),)](addresses, scale, len(addresses), 64, num_warps=1)
 
 
 def _row(slot: Slot) -> list[int]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lamella.kernels import backend
 from lamella.kernels.operators import operator
+from lamella.kernels.sizes import ceil_div
 
 LONG, SHORT = 256, 128
 # In a smaller product the second launch costs more than it saves.
@@ -22,16 +23,15 @@ def _whole_waves(length: int, across: int, device: torch.device) -> int:
     if not backend.is_hopper(device):
         return length
     wave = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
-    tiles_across = math.ceil(across / SHORT)
+    tiles_across = ceil_div(across, SHORT)
     if length // LONG * tiles_across < MIN_WAVES * wave:
         return length
     step = LONG * wave // math.gcd(wave, tiles_across)
     return length // step * step or length
 
 
-@operator(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]))
-def linear_in_waves(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`"""
+def multiply_in_waves(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`, for use inside an operator."""
     out = x.new_empty(len(x), len(weight))
     cut = _whole_waves(max(out.shape), min(out.shape), x.device)
     if cut == max(out.shape):
@@ -42,3 +42,8 @@ def linear_in_waves(x: Tensor, weight: Tensor) -> Tensor:
         else:
             torch.mm(x, weight[part].T, out=out[:, part])
     return out
+
+
+@operator(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]))
+def linear_in_waves(x: Tensor, weight: Tensor) -> Tensor:
+    return multiply_in_waves(x, weight)

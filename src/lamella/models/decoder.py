@@ -31,7 +31,9 @@ class Block(nn.Module):
     ) -> Tensor:
         x, normed = branch_off(x, self.attention_norm)
         x, normed = branch_off(x + self.attention(normed, cos, sin, positions), self.mlp_norm)
-        return x + (self.mlp(normed, balance) if isinstance(self.mlp, MixtureOfExperts) else self.mlp(normed))
+        if isinstance(self.mlp, MixtureOfExperts):
+            return x + self.mlp(normed, balance)
+        return x + self.mlp(normed)
 
 
 class Decoder(nn.Module):
