@@ -19,13 +19,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lamella import kernels
 from lamella.optim import StochasticAdamW
 
+HEAD_START_CYCLES = 40_000_000
 normal = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 
 
-def seconds(*functions, turns=5, calls=4):
+def seconds(*functions, head_start, turns=5, calls=4):
+    """With `head_start` the GPU waits until the host has issued all calls, so that only its own time counts."""
     times = [[] for _ in functions]
     for _ in range(turns):
         for function, found in zip(functions, times, strict=True):
+            if head_start:
+                torch.cuda._sleep(HEAD_START_CYCLES)
             function()  # compiles the first time, and afterwards keeps the GPU busy while the host gets ahead
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
@@ -37,8 +41,8 @@ def seconds(*functions, turns=5, calls=4):
     return [statistics.median(found) for found in times]
 
 
-def compare(work, unit, ours, peer_name, peer, peer_work=None):
-    our_time, peer_time = seconds(ours, peer)
+def compare(work, unit, ours, peer_name, peer, peer_work=None, head_start=False):
+    our_time, peer_time = seconds(ours, peer, head_start=head_start)
     return {"ours": work / our_time, "peer": (peer_work or work) / peer_time, "peer_name": peer_name, "unit": unit}
 
 
@@ -59,7 +63,15 @@ def extra_gib(function):
 def against_copy(moved, function):
     source = normal(2**29)
     target = torch.empty_like(source)
-    return compare(moved / 1e9, "GB/s", function, "device copy", lambda: target.copy_(source), 2 * source.nbytes / 1e9)
+    return compare(
+        moved / 1e9,
+        "GB/s",
+        function,
+        "device copy",
+        lambda: target.copy_(source),
+        2 * source.nbytes / 1e9,
+        head_start=True,
+    )
 
 
 def loss():
@@ -119,7 +131,12 @@ def attention(rows, length, head_dim, documents=None):
     work = 7 * 32 * head_dim * sum(size**2 for size in lengths) / 1e12
     name, peer = ("PyTorch varlen", varlen) if documents else ("cuDNN, unpacked", cudnn)
     return compare(
-        work, "TFLOP/s", both_ways(lambda *x: kernels.attention(*x, positions), *qkv), name, both_ways(peer, *qkv)
+        work,
+        "TFLOP/s",
+        both_ways(lambda *x: kernels.attention(*x, positions), *qkv),
+        name,
+        both_ways(peer, *qkv),
+        head_start=True,
     )
 
 
