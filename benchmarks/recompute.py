@@ -141,9 +141,7 @@ def measure(build, case):
 
 def measure_trainer(case, memory):
     """As users run it: compiled, with our optimizer. Without a budget, the plan would spend memory on the loss."""
-    gc.collect()
-    if DEVICE.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
+    training.release_memory()
     found = training.measure("lamella", replace(case, options={"policy": "recompute", "memory": memory}))
     if "error" in found:
         raise SystemExit(found["error"])

@@ -14,7 +14,7 @@ from lamella.kernels.operators import operator
 from lamella.kernels.sizes import ceil_div
 
 LONG, SHORT = 256, 128
-# In a smaller product the second launch costs more than it saves.
+# Cutting smaller products makes no measurable difference, and costs the host a launch.
 MIN_WAVES = 8
 
 
