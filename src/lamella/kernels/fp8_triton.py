@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lamella.kernels.fp8_operands import Operand
 from lamella.kernels.sizes import ceil_div
+from lamella.kernels.swiglu_triton import swiglu, swiglu_backward
 
 TILE = {"ROWS": 128, "COLUMNS": 64, "num_warps": 4}
 GATED_TILE = {"ROWS": 64, "COLUMNS": 64, "num_warps": 8}
@@ -50,13 +51,12 @@ def _store_tile(values, scale, straight, transposed, row, left, rows, WIDTH: tl.
 def _gated(pairs, grad):
     """SwiGLU and, given its gradient, that of `pairs`. Both are rounded as if they had been stored."""
     g, u = pairs.to(tl.float32).reshape(pairs.shape[0], pairs.shape[1] // 2, 2).split()
-    sigmoid = tl.sigmoid(g)
-    activation = (g * sigmoid * u).to(pairs.dtype)
-    gradient = pairs
-    if grad is not None:
-        shared = grad.to(tl.float32) * sigmoid
-        gradient = tl.interleave(shared * u * (1 + g * (1 - sigmoid)), shared * g).to(pairs.dtype)
-    return activation, gradient
+    if grad is None:
+        activation, gradient = swiglu(g, u), pairs
+    else:
+        dg, du, activation = swiglu_backward(grad.to(tl.float32), g, u)
+        gradient = tl.interleave(dg, du).to(pairs.dtype)
+    return activation.to(pairs.dtype), gradient
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lamella.kernels.sizes import ceil_div
+from lamella.kernels.swiglu_triton import swiglu, swiglu_backward
 
 # One size serves all: it runs at the speed of a copy.
 BLOCK_SIZE = 1024
@@ -39,15 +40,13 @@ def _load_operands(gate, up, start, left, BLOCK: tl.constexpr):
 @triton.jit
 def _forward_block(gate, up, out, start, left, BLOCK: tl.constexpr):
     g, u = _load_operands(gate, up, start, left, BLOCK)
-    _store(out, start, left, g * tl.sigmoid(g) * u)
+    _store(out, start, left, swiglu(g, u))
 
 
 @triton.jit
 def _backward_block(grad, gate, up, grad_gate, grad_up, start, left, BLOCK: tl.constexpr):
     g, u = _load_operands(gate, up, start, left, BLOCK)
-    sigmoid = tl.sigmoid(g)
-    shared = _load(grad, start, left, BLOCK) * sigmoid
-    dg, du = shared * u * (1 + g * (1 - sigmoid)), shared * g
+    dg, du, _ = swiglu_backward(_load(grad, start, left, BLOCK), g, u)
     if up is None:
         _store(grad_gate, start, left, tl.interleave(dg, du), WIDTH=2)
     else:

@@ -13,6 +13,7 @@ from lamella.kernels import backend
 from lamella.kernels.permute import TILE_ROWS
 from lamella.kernels.product_triton import cut_columns
 from lamella.kernels.sizes import ceil_div
+from lamella.kernels.swiglu_triton import swiglu, swiglu_backward, unpack
 
 ROWS = tl.constexpr(TILE_ROWS)
 
@@ -74,18 +75,6 @@ def _finish_product(pieces, row, column, out):
 
 
 @triton.jit
-def _sigmoid(x, FAST: tl.constexpr):
-    """The fast one is one special-function instruction in place of two, and as exact as bf16."""
-    if FAST:
-        sigmoid = (
-            0.5 * tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, True, 1) + 0.5
-        )
-    else:
-        sigmoid = tl.sigmoid(x)
-    return sigmoid
-
-
-@triton.jit
 def _finish_gate_up(pieces, row, column, arguments):
     scales, pairs, activation = arguments[0], arguments[1], arguments[2]
     PIECE: tl.constexpr = pieces[0].shape[1]
@@ -93,7 +82,7 @@ def _finish_gate_up(pieces, row, column, arguments):
     for i in tl.static_range(len(pieces)):
         pairs.store([row, column + i * PIECE], pieces[i].to(pairs.dtype))
         g, u = pieces[i].reshape(ROWS, PIECE // 2, 2).split()
-        activation.store([row, (column + i * PIECE) // 2], (g * _sigmoid(g, arguments[3]) * u * scale).to(pairs.dtype))
+        activation.store([row, (column + i * PIECE) // 2], (swiglu(g, u, arguments[3]) * scale).to(pairs.dtype))
 
 
 @triton.jit
@@ -104,16 +93,12 @@ def _finish_down_gradient(pieces, row, column, arguments):
     grad_scale = tl.zeros((ROWS,), tl.float32)
     for i in tl.static_range(len(pieces)):
         if pairs.dtype == tl.int32:
-            # Each bf16 gate and its up arrive as one word, so they lie where their gradient does.
-            words = pairs.load([row, column + i * PIECE])
-            g, u = (words << 16).to(tl.float32, bitcast=True), (words & -65536).to(tl.float32, bitcast=True)
+            g, u = unpack(pairs.load([row, column + i * PIECE]))
         else:
             g, u = pairs.load([row, 2 * (column + i * PIECE)]).to(tl.float32).reshape(ROWS, PIECE, 2).split()
-        sigmoid = _sigmoid(g, pairs.dtype == tl.int32)
-        silu, grad = g * sigmoid, pieces[i] * scale
-        grad_scale += tl.sum(pieces[i] * silu * u, 1)
-        both = tl.interleave(grad * u * (sigmoid + silu * (1 - sigmoid)), grad * silu)
-        grad_pairs.store([row, 2 * (column + i * PIECE)], both.to(grad_pairs.dtype))
+        dg, du, activation = swiglu_backward(pieces[i] * scale, g, u, pairs.dtype == tl.int32)
+        grad_scale += tl.sum(pieces[i] * activation, 1)
+        grad_pairs.store([row, 2 * (column + i * PIECE)], tl.interleave(dg, du).to(grad_pairs.dtype))
     tl.store(grad_scales + column // (PIECE * len(pieces)) * rows + row + tl.arange(0, ROWS), grad_scale)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lamella.kernels import backend, parts_triton
 from lamella.kernels.sizes import ceil_div, next_power_of_2
+from lamella.kernels.swiglu_triton import swiglu, swiglu_backward, unpack
 
 
 class Tiling(NamedTuple):
@@ -55,7 +56,7 @@ def _store_both(pointer, rows, ranks, row_count, RANK: tl.constexpr, gate, up):
 
 @triton.jit
 def _adapted(pairs, narrow_gate, narrow_up, b_gate, b_up):
-    gate, up = (pairs << 16).to(tl.float32, bitcast=True), (pairs & -65536).to(tl.float32, bitcast=True)
+    gate, up = unpack(pairs)
     return tl.dot(narrow_gate, b_gate.T, gate), tl.dot(narrow_up, b_up.T, up)
 
 
@@ -76,7 +77,7 @@ def adapted_swiglu(
         columns = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)
         b_gate, b_up = _load_both(b, columns, ranks, WIDTH, RANK)
         gate, up = _adapted(_load(pairs, rows, columns, WIDTH, tokens, WIDTH), narrow_gate, narrow_up, b_gate, b_up)
-        values = (gate * tl.sigmoid(gate) * up).to(tl.bfloat16)
+        values = swiglu(gate, up).to(tl.bfloat16)
         _store(activation, rows, columns, WIDTH, tokens, WIDTH, values)
         total = tl.dot(values, _load(down_a, ranks, columns, WIDTH, RANK, WIDTH).T, total)
     _store(down_narrow + run.to(tl.int64) * tokens * RANK, rows, ranks, RANK, tokens, RANK, total)
@@ -103,11 +104,9 @@ def adapted_swiglu_backward(
         thin = _load(grad_down_narrow, rows, ranks, RANK, tokens, RANK)
         gate, up = _adapted(_load(pairs, rows, columns, WIDTH, tokens, WIDTH), narrow_gate, narrow_up, b_gate, b_up)
         slope = tl.dot(thin, a, _load(grad, rows, columns, WIDTH, tokens, WIDTH).to(tl.float32))
-        sigmoid = tl.sigmoid(gate)
-        silu = gate * sigmoid
-        grad_gate = (slope * up * (sigmoid + silu * (1 - sigmoid))).to(tl.bfloat16)
-        grad_up = (slope * silu).to(tl.bfloat16)
-        for_down = tl.dot((silu * up).to(tl.bfloat16).T, thin, for_down)
+        grad_gate, grad_up, activation = swiglu_backward(slope, gate, up)
+        grad_gate, grad_up = grad_gate.to(tl.bfloat16), grad_up.to(tl.bfloat16)
+        for_down = tl.dot(activation.to(tl.bfloat16).T, thin, for_down)
         for_gate, for_up = tl.dot(grad_gate.T, narrow_gate, for_gate), tl.dot(grad_up.T, narrow_up, for_up)
         low, high = grad_gate.to(tl.uint16, bitcast=True), grad_up.to(tl.uint16, bitcast=True)
         _store(grad_pairs, rows, columns, WIDTH, tokens, WIDTH, low.to(tl.int32) | (high.to(tl.int32) << 16))

@@ -16,10 +16,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lamella.kernels import backend
 from lamella.kernels.sizes import ceil_div
+from lamella.kernels.swiglu_triton import swiglu, swiglu_backward, unpack
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 ROWS, DEPTH = tl.constexpr(128), tl.constexpr(64)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Tiling(NamedTuple):
@@ -80,16 +80,6 @@ def _multiply(
 
 
 @triton.jit
-def _sigmoid(x):
-    """One special-function instruction in place of two: nothing hides their time here."""
-    if INTERPRETED:
-        tanh = 2 * tl.sigmoid(x) - 1
-    else:
-        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, True, 1)
-    return 0.5 * tanh + 0.5
-
-
-@triton.jit
 def _finish_gate_up(tile, row, column, arguments, WIDTH: tl.constexpr, PIECES: tl.constexpr):
     gate_up, activation = arguments
     PIECE: tl.constexpr = tile.shape[1] // PIECES
@@ -98,7 +88,7 @@ def _finish_gate_up(tile, row, column, arguments, WIDTH: tl.constexpr, PIECES: t
         if gate_up is not None:
             gate_up.store([row, column + i * PIECE], pieces[i].to(tl.bfloat16))
         g, u = pieces[i].reshape(ROWS, PIECE // 2, 2).split()
-        activation.store([row, (column + i * PIECE) // 2], (g * _sigmoid(g) * u).to(tl.bfloat16))
+        activation.store([row, (column + i * PIECE) // 2], swiglu(g, u, FAST=True).to(tl.bfloat16))
 
 
 @triton.jit
@@ -107,16 +97,12 @@ def _finish_down(tile, row, column, arguments, WIDTH: tl.constexpr, PIECES: tl.c
     PIECE: tl.constexpr = tile.shape[1] // PIECES
     pieces = cut_columns(tile, PIECES)
     for i in tl.static_range(PIECES):
-        # Each gate and its up arrive as one int32, so they lie where their gradient does.
-        pairs = gate_up.load([row, column + i * PIECE])
-        g, u = (pairs << 16).to(tl.float32, bitcast=True), (pairs & -65536).to(tl.float32, bitcast=True)
-        sigmoid = _sigmoid(g)
-        silu = g * sigmoid
-        dg, du = pieces[i] * u * (sigmoid + silu * (1 - sigmoid)), pieces[i] * silu
+        g, u = unpack(gate_up.load([row, column + i * PIECE]))
+        dg, du, rebuilt = swiglu_backward(pieces[i], g, u, FAST=True)
         grad_gate_up.store([row, 2 * (column + i * PIECE)], tl.interleave(dg, du).to(tl.bfloat16))
         if activation is not None:
             # The idle `where` ties this to the tile's layout; without it Triton computes it all again in another.
-            activation.store([row, column + i * PIECE], tl.where(row < 0, dg, silu * u).to(tl.bfloat16))
+            activation.store([row, column + i * PIECE], tl.where(row < 0, dg, rebuilt).to(tl.bfloat16))
 
 
 @triton.jit
