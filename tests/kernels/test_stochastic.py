@@ -44,10 +44,11 @@ def test_nan_and_infinities_survive_and_numbers_stay_finite(device):
     assert result[:, 6:].isfinite().all()
 
 
-def test_small_updates_add_up():
+@pytest.mark.parametrize("seeded", [True, False])
+def test_small_updates_add_up(seeded):
     value = torch.ones(1000, dtype=torch.bfloat16)
     for step in range(1024):
-        copy_stochastic_(value, value.float() + 2**-10, seed=step)
+        copy_stochastic_(value, value.float() + 2**-10, seed=step if seeded else None)
     assert value.float().mean().item() == pytest.approx(2, abs=0.015)
     # Independent draws spread like a binomial, by about 0.085; related ones would spread far more, or less.
     assert value.float().std().item() == pytest.approx(0.085, abs=0.025)
@@ -76,9 +77,9 @@ def test_strided_and_unaligned_tensors(device):
     source = torch.randn(60, 50, device=device).T
     expected = rounded(source.contiguous())
     frame = torch.zeros(50, 121, dtype=torch.bfloat16, device=device)
-    assert_same(copy_stochastic_(frame[:, 1::2], source), expected)
+    assert_same(copy_stochastic_(frame[:, 1::2], source, seed=0), expected)
     assert not frame[:, ::2].any()
-    assert_same(copy_stochastic_(frame.view(-1)[1:3001].view(50, 60), source), expected)
+    assert_same(copy_stochastic_(frame.view(-1)[1:3001].view(50, 60), source, seed=0), expected)
 
 
 def test_streams_of_noise_are_uniform_and_unrelated():
@@ -102,6 +103,7 @@ def test_compiles_without_a_break(device):
         target = torch.empty(100, dtype=torch.bfloat16, device=device)
         assert_same(compiled(target, source, seed), rounded(source * 2, seed).float())
         assert_same(target, rounded(source * 2, seed))
+    assert not torch.equal(compiled(target, source, None), compiled(target, source, None))
 
 
 def test_wrong_arguments_are_named():

@@ -356,3 +356,29 @@ def test_the_host_may_run_many_steps_ahead(make):
                 torch.cuda.synchronize()
         results.append(snapshot(optimizer, params))
     assert_same(*results)
+
+
+@each_optimizer
+def test_loading_leaves_an_earlier_state_dict_alone_and_keeps_what_a_wrapper_added(make, device):
+    params = parameters(device)
+    optimizer = make(params)
+    train(optimizer, params, [0])
+    early = copy.deepcopy(optimizer.state_dict())
+    optimizer.state[params[0]] |= {"slow": torch.ones(2, device=device), "count": 3}
+    train(optimizer, params, [1, 2])
+    late = optimizer.state_dict()
+    expected = copy.deepcopy(late["state"])
+    for state in (early, late):
+        optimizer.load_state_dict(state)
+    torch.testing.assert_close(optimizer.state_dict()["state"], expected, rtol=0, atol=0)
+
+
+def test_torchs_sgd_takes_over():
+    theirs, ours = parameters(), parameters()
+    optimizer, reference = StochasticSGD(ours, momentum=0.9), torch.optim.SGD(theirs, momentum=0.9)
+    train(optimizer, ours, range(2))
+    successor = torch.optim.SGD(ours)
+    successor.load_state_dict(optimizer.state_dict())
+    train(successor, ours, range(2, 4))
+    train(reference, theirs, range(4))
+    torch.testing.assert_close(ours, theirs)

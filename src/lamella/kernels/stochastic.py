@@ -68,7 +68,8 @@ def round_into(target: Tensor, source: Tensor, key: int, start: int = 0, step: T
         target[first : first + CHUNK] = round_with(values, random_bits(key, step, start + first, values.numel()))
 
 
-def _copy(target: Tensor, source: Tensor, seed: int) -> None:
+def _copy(target: Tensor, source: Tensor, seed: int | None) -> None:
+    seed = int(torch.randint(1 << 62, (), device="cpu")) if seed is None else seed
     dense = target if target.is_contiguous() else target.new_empty(target.shape)
     round_into(dense.view(-1), source.contiguous().view(-1), noise_key(seed))
     if dense is not target:
@@ -81,11 +82,11 @@ _opaque_copy = torch.library.custom_op("lamella::copy_stochastic_", _copy, mutat
 
 @torch.no_grad()
 @with_rule(spmd_rules.copy_stochastic_)
-def copy_stochastic_(target: Tensor, source: Tensor, *, seed: int = 0) -> Tensor:
+def copy_stochastic_(target: Tensor, source: Tensor, *, seed: int | None = None) -> Tensor:
     """Copy float32 `source` into bfloat16 `target`, rounding each element up or down at random, without bias.
 
-    The noise depends only on `seed` and the element's position, so pass a new seed with each call. NaN and
-    infinities survive, and finite values stay finite. Returns `target`.
+    The noise depends only on `seed` and the element's position, so each call needs a new one; by default it is drawn
+    from torch's generator. NaN and infinities survive, and finite values stay finite. Returns `target`.
     """
     if target.dtype != torch.bfloat16 or source.dtype != torch.float32:
         raise UserError(f"copy_stochastic_ copies float32 into bfloat16, not {source.dtype} into {target.dtype}.")

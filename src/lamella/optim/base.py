@@ -119,7 +119,8 @@ class StochasticOptimizer(torch.optim.Optimizer):
 
     def _sign(self, weights: list[Tensor], grads: list[Any]) -> tuple[list[Any], ...]:
         """All that the buckets depend on. This runs every step, so its loops stay in C."""
-        state: Iterator[Tensor] = itertools.chain.from_iterable(map(dict.values, self.state.values()))
+        values = itertools.chain.from_iterable(map(dict.values, self.state.values()))
+        state: Iterator[Tensor] = filter(Tensor.__instancecheck__, values)
         return (
             list(map(Tensor.data_ptr, itertools.chain(weights, map(local, state) if self._sharded else state))),
             [None if grad is None else grad.dtype for grad in grads],
@@ -252,19 +253,26 @@ class StochasticOptimizer(torch.optim.Optimizer):
             for group, old in zip(self.param_groups, old_groups, strict=True):
                 group.update({key: value for key, value in old.items() if key not in group})
             for (index, name, param), state in zip(self._named(), saved["states"], strict=True):
+                old = old_state.pop(param, {})
                 if state:
-                    self.state[param] = {key: value for key, value in old_state[param].items() if key in state}
-                    for key, tensor in self._place_state(self.param_groups[index], name, param).items():
-                        if key == "step":
-                            tensor.copy_(local(torch.as_tensor(state.get(key, 0))))
-                        elif state.get(key) is not None:
-                            local(tensor).copy_(local_like(state[key], param))
+                    self._load_state(self.param_groups[index], name, param, state, old)
 
         with (
             self.register_load_state_dict_pre_hook(withhold),
             self.register_load_state_dict_post_hook(restore, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def _load_state(self, group: Group, name: str, param: Tensor, saved: dict[str, Any], old: dict[str, Any]) -> None:
+        """The `old` tensors are not written to, since an earlier `state_dict()` may hold them."""
+        self.state[param] = {key: value for key, value in old.items() if saved.get(key) is value}
+        state, own = self._place_state(group, name, param), self._dtypes(group, name, param)
+        state["step"].copy_(local(torch.as_tensor(saved.get("step", 0))))
+        for key, value in saved.items():
+            if key in own and value is not None:
+                local(state[key]).copy_(local_like(value, param))
+            elif key not in ("step", "master", *own):  # left by a wrapper, such as Lookahead
+                state[key] = value.to(param.device) if isinstance(value, Tensor) else value
 
     def _check_saved(self, groups: list[Group], states: list[dict[str, Any] | None]) -> None:
         for group in groups:
@@ -277,8 +285,8 @@ class StochasticOptimizer(torch.optim.Optimizer):
                     f"The saved state of parameter {name} has {sorted(found)}, but {type(self).__name__} keeps "
                     f"{list(wanted)} for it; load it into the kind of optimizer that saved it."
                 )
-            for key, value in found.items():
-                _check_shape(name, key, value, param)
+            for key in found.keys() & {"master", *wanted}:
+                _check_shape(name, key, found[key], param)
 
     def __getstate__(self) -> dict[str, Any]:
         self._await_copies()

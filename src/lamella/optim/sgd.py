@@ -40,6 +40,7 @@ class StochasticSGD(StochasticOptimizer):
         defaults = {
             "lr": lr,
             "momentum": momentum,
+            "dampening": 0,  # so that torch's SGD can load the state
             "weight_decay": weight_decay,
             "nesterov": nesterov,
             "state_dtype": state_dtype,
