@@ -106,9 +106,10 @@ def test_a_forward_that_another_library_patched_is_used_and_put_back():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_of_a_wrapped_model_uses_its_own_weights(duplicate):
+@pytest.mark.parametrize("compile", [False, EAGER_GRAPHS])
+def test_a_copy_of_a_wrapped_model_uses_its_own_weights(duplicate, compile):
     plain, model = twins(mlp())
-    wrap(model, "recompute+offload", passes=[Statistics()])
+    wrap(model, "recompute+offload", passes=[Statistics()], compile=compile)
     mlp_loss(model).backward()
     twin = duplicate(model)
     nn.init.zeros_(model[0][0].weight)

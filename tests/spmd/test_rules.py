@@ -190,6 +190,14 @@ def test_rulecheck_catches_wrong_rules(function, words):
         spmd.rulecheck(function, matrices())
 
 
+def test_rulecheck_takes_sparse_gradients():
+    @spmd.with_rule(lambda *, table: rules.einsum("_d->_d", table))
+    def lookup(table):
+        return F.embedding(torch.tensor([2, 0, 2]), table, sparse=True)
+
+    assert "table={shard: S(1)}" in spmd.rulecheck(lookup, (torch.randn(3, 4),)).checked
+
+
 def rulecheck_a_false_claim():
     with pytest.raises(RuleCheckError) as caught:
         spmd.rulecheck(ClaimsReplicate, (*matrices(), "tp"))

@@ -47,6 +47,10 @@ class Compiler:
         #: The make-up of blocks that could not be traced whole, so that their like are not tried in turn.
         self.declined: set[tuple[type, ...]] = set()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Compiled functions cannot be pickled. A copy makes its own."""
+        return vars(self) | {"_compiled": {}}
+
     def get(self, forward: Forward, mode: Mode) -> Forward:
         if (forward, mode) not in self._compiled:
             # Past a graph break PyTorch would fall back on its own eager checkpoint, which updates buffers twice.

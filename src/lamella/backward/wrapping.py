@@ -173,7 +173,7 @@ class _Runner:
         if isinstance(self.replaced, _Runner):
             raise UserError(f"Block {name!r} is wrapped already; call remove() on the first handle.")
         self.eager: Forward = type(self.block).forward if self.replaced is None else partial(_call_bound, self.replaced)
-        self._plain = self.eager if compiler is None else compiler.get(self.eager, "keep")
+        self._plain = self._new_plain()
         self.make_up = tuple(type(module) for module in self.block.modules())
         self.passes = [each for each in handle.passes if runs_at(each, name)]
         self.device = resolve_device(self.policy.device)
@@ -183,6 +183,16 @@ class _Runner:
                 wants_triton(torch.empty(0, device=device))
         self.is_plain = self.policy == Policy() and not self.passes
         self.habits: defaultdict[tuple[bool, ...], Habits] = defaultdict(Habits)  # by which parts are in training mode
+
+    def _new_plain(self) -> Forward:
+        return self.eager if self.compiler is None else self.compiler.get(self.eager, "keep")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plain": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._plain = self._new_plain()
 
     @property
     def plain(self) -> Forward:

@@ -110,7 +110,7 @@ def _run(function: Callable[..., Any], args: Sequence[Any], cotangent: Callable[
         if roots and leaves:
             seeds = [cotangent(at, root) for at, root in roots.items()]
             found = torch.autograd.grad(list(roots.values()), list(leaves.values()), seeds, materialize_grads=True)
-            gradients = dict(zip(leaves, found, strict=True))
+            gradients = {at: gradient.to_dense() for at, gradient in zip(leaves, found, strict=True)}
         return [output.detach() for output in outputs], list(map(type_of, outputs)), gradients
 
 
