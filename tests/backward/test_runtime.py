@@ -135,7 +135,7 @@ def test_a_failed_step_leaves_no_gradient_behind():
         (lambda: Runtime(mlp(), sgd(mlp())).apply_gradients({"0.0.bias": X}), "must be this Runtime's parameters"),
         (lambda: Runtime([]), "at least one block"),
         (lambda: Runtime([torch.relu]), "no nn.Module"),
-        (lambda: Runtime(mlp(), clip=0), "above 0"),
+        (lambda: Runtime(mlp(), clip=-1), "above 0"),
         (lambda: Runtime(mlp(), scheduler="sequential"), "must be a Scheduler"),
         (lambda: Runtime(mlp().half(), dtype=torch.float16), "float32 parameters"),
         (lambda: Runtime(mlp()).train_step(X, torch.sum), "no optimizer"),

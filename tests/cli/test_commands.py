@@ -138,7 +138,7 @@ MISTAKES = {
     "train misspelt.yaml": ["'stepz'", "'steps'"],
     "train unsafe.yaml": ["unsafe.yaml", "plain YAML"],
     "train absent.yaml": ["absent.yaml"],
-    "export model --out again": ["not a run"],
+    "export model --out again": ["has no checkpoint", "--out of a run"],
     f"{TRAIN} --policy recompute+offload --device cpu": ["needs a GPU"],
     "plan --model model --memory 0GiB": ["--memory"],
     "tarin": ["train"],

@@ -169,10 +169,10 @@ def test_other_heads(family, task, tmp_path):
     for model in (adapted, kind.from_pretrained(tmp_path / "run/model")):
         torch.testing.assert_close(model(IDS)[0], ours[:, -1] if task == "classify" else ours, atol=1e-4, rtol=0)
 
-    # A classifier's adapter knows its task and its classes.
-    task, key = (None, "probabilities") if task == "classify" else (task, "embedding")
-    found = lamella.predict(base, rows, task, adapter=str(tmp_path / "run/adapter"), **options)
-    expected = lamella.predict(tmp_path / "run/model", rows, task, **options)
+    # An adapter and a merged model know their task, and a classifier its classes.
+    key = "probabilities" if task == "classify" else "embedding"
+    found = lamella.predict(base, rows, adapter=str(tmp_path / "run/adapter"), **options)
+    expected = lamella.predict(tmp_path / "run/model", rows, **options)
     torch.testing.assert_close([row[key] for row in found], [row[key] for row in expected], atol=1e-4, rtol=0)
 
 

@@ -13,6 +13,7 @@ import lamella
 from lamella import export_run
 from lamella.errors import UserError
 from lamella.loop import events
+from lamella.loop.config import read_yaml
 from tests.loop.runs import (
     ROWS,
     Regression,
@@ -196,3 +197,30 @@ def test_a_template_that_shows_the_date_resumes_on_another_day_and_machine(files
         monkeypatch.setenv("LAMELLA_CACHE", str(tmp_path / f"cache {day}"))
         monkeypatch.setattr("lamella.data.store.date", type("Clock", (), {"today": partial(date, 2030, 5, day)}))
         assert list(chat(files, tmp_path / "run", chat_template=str(template), steps=day).steps()) == [day]
+
+
+def test_a_run_inside_its_data_folder_resumes(tmp_path, files):
+    shutil.copy(files / "chats.jsonl", tmp_path)
+    chat(files, tmp_path / "runs/a", data=tmp_path, steps=1).fit()
+    export_run(tmp_path / "runs/a", tmp_path / "exported")
+    assert list(chat(files, tmp_path / "runs/a", data=tmp_path, steps=2).steps()) == [2]
+
+
+def test_a_resume_keeps_as_many_checkpoints_as_before_unless_told_otherwise(tmp_path):
+    for steps, keep, left in [(4, 9, 4), (5, None, 5), (6, 1, 1)]:
+        regression(tmp_path, steps=steps, keep=keep).fit()
+        assert len(list(tmp_path.glob("checkpoints/step-*"))) == left
+
+
+def test_even_a_quiet_run_says_that_new_options_come_too_late(tmp_path):
+    regression(tmp_path, steps=1).fit()
+    with pytest.warns(UserWarning, match="nothing is trained. Changed: --lr 0.01 -> 0.5"):
+        regression(tmp_path, steps=1, lr=0.5).fit()
+
+
+def test_the_recorded_options_mean_the_same_from_any_folder(tmp_path, files, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(files)
+    chat(files, "~/run", data="chat*.jsonl", steps=1).fit()
+    recorded = read_yaml(tmp_path / "run/config.yaml")
+    assert (recorded["out"], recorded["data"]) == (str(tmp_path / "run"), [str(files / "chat*.jsonl")])

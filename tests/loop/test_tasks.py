@@ -212,3 +212,29 @@ def test_tasks_and_predictions_do_not_depend_on_the_layout(model, tmp_path):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, msg=lambda text, at=layout: f"{at}: {text}")
     one, many = (read_jsonl(tmp_path / f"dpo-{at}/metrics.jsonl")[-1]["samples"] for at in ("dp=1", "dp=2,pp=2"))
     assert one == many
+
+
+def test_an_anchor_needs_a_rival(tmp_path, capsys):
+    model = tiny_model(tmp_path / "model", max_position_embeddings=1024)
+    pairs = [{"anchor": word * (70 // len(word)), "positive": word.upper() * (70 // len(word))} for word in WORDS]
+    assert lamella.evaluate(model, pairs, "embed", **QUIET)["loss"] > 0.1
+    with pytest.raises(lamella.UserError, match=r"no rival.*Raise --seq-len, which is 256"):
+        lamella.evaluate(model, pairs, "embed", seq_len=256, **QUIET)
+    lamella.evaluate(model, [*pairs, *MATCHES[:1]], "embed", seq_len=256, device="cpu")
+    assert "In 9 of 10 rows the anchor has no rival" in capsys.readouterr().err
+
+
+def test_predict_marks_rows_that_were_cut_and_gives_no_score_without_a_target(model, tmp_path):
+    rows = [{"prompt": "a" * length, "completion": "good"} for length in (3, 30, 40)]
+    found = lamella.predict(model, [write_jsonl(tmp_path / f"{at}.jsonl", rows) for at in "ab"], seq_len=32, **QUIET)
+    summary = [(row["targets"], row["log_prob"] is None, row.get("truncated")) for row in found]
+    assert summary == [(5, False, None), (2, False, True), (0, True, True)] * 2
+
+
+@pytest.mark.parametrize("data", ["in", "in/*.jsonl", "in/rows.jsonl"])
+def test_predict_does_not_write_over_its_data(model, tmp_path, data):
+    (tmp_path / "in").mkdir()
+    file = write_jsonl(tmp_path / "in/rows.jsonl", chat_rows(2))
+    with pytest.raises(lamella.UserError, match="the data itself"):
+        lamella.predict(model, tmp_path / data, out=file, **QUIET)
+    assert read_jsonl(file) == chat_rows(2)

@@ -1,7 +1,7 @@
 """What a model's forward pass keeps and computes, for the planner."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from lamella.backward.policy import Mode
+from lamella.backward.replay import snapshot
 from lamella.backward.selective import is_expensive
 
 
@@ -57,27 +58,53 @@ def trace_footprint(model: nn.Module, blocks: Sequence[str], args: Any, kwargs: 
 
     It raises whatever the model raises if it needs its tensors' values.
     """
-    state = {
-        name: torch.empty_like(tensor, device="meta").requires_grad_(tensor.requires_grad)
-        for name, tensor in [*model.named_parameters(), *model.named_buffers()]
-    }
     args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
-    tracer = _Tracer(resident=list(state.values()))
-    with ExitStack() as stack:
+    with _stand_ins(model) as resident:
+        tracer = _Tracer(resident)
         for module in model.modules():
             # In training it refuses a single row. It keeps its input either way.
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                stack.callback(module.train, module.training)
                 module.eval()
         for name in blocks:
             block = model.get_submodule(name)
-            stack.enter_context(block.register_forward_pre_hook(tracer.enter(name), with_kwargs=True))
-            stack.enter_context(block.register_forward_hook(tracer.leave))
+            block.register_forward_pre_hook(tracer.enter(name), with_kwargs=True)
+            block.register_forward_hook(tracer.leave)
         with torch.enable_grad(), saved_tensors_hooks(tracer.save, lambda nothing: nothing), tracer:
-            outputs = torch.func.functional_call(model, state, args, kwargs)
+            outputs = model(*args, **kwargs)
     # A loss of the usual kind makes a copy of the outputs, and a gradient for each of the two.
     outside = tracer.outside.footprint(more_working=3 * sum(tensor.nbytes for tensor in _tensors(outputs)))
     return ModelFootprint([tracer.blocks.get(name, _Tally()).footprint() for name in blocks], outside)
+
+
+@contextmanager
+def _stand_ins(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Give each module a copy of its attributes, so that what it caches or counts is dropped. Yields the tensors."""
+    modules = list(model.modules())
+    held = [*model.parameters(), *model.buffers()]
+    loose = [value for module in modules for value in vars(module).values() if isinstance(value, Tensor)]
+    # A scalar on the host may be read, and goes with tensors on any device.
+    tensors = {id(tensor): _on_meta(tensor) if tensor.ndim else tensor.detach().clone() for tensor in loose}
+    tensors |= {id(tensor): _on_meta(tensor) for tensor in held}
+    copies: dict[int, Any] = dict(tensors)
+    with ExitStack() as stack:
+        for module in modules:
+            own = snapshot(vars(module), copies)
+            # torch's hooks compute weights. A user's would be shown tensors without values.
+            for hooks in (own["_forward_pre_hooks"], own["_forward_hooks"]):
+                for key in [key for key, hook in hooks.items() if not _is_torchs(hook)]:
+                    del hooks[key]
+            stack.callback(object.__setattr__, module, "__dict__", vars(module))
+            object.__setattr__(module, "__dict__", own)
+        yield list(tensors.values())
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    empty = torch.empty_like(tensor, device="meta").requires_grad_(tensor.requires_grad)
+    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+
+
+def _is_torchs(hook: Callable[..., Any]) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith("torch.nn.")
 
 
 @dataclass

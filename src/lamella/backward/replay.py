@@ -150,7 +150,8 @@ def snapshot(value: Any, copies: dict[int, Any]) -> Any:
         return copies[id(value)]
     if type(value) is tuple:
         return tuple(snapshot(item, copies) for item in value)
-    shared = callable(value) or isinstance(value, Tensor | Enum | ModuleType)
+    # The copy of an object with a finalizer would close what the original still uses.
+    shared = callable(value) or isinstance(value, Tensor | Enum | ModuleType) or hasattr(type(value), "__del__")
     if shared or not (isinstance(value, list | dict | set) or hasattr(value, "__dict__")):
         return value
     try:

@@ -65,7 +65,7 @@ class Runtime:
         compile: bool | Mapping[str, Any] = False,
         store: BoundaryStore | None = None,
     ) -> None:
-        require(clip is None or clip > 0, f"clip must be above 0, or None for no clipping, not {clip}.")
+        require(clip is None or clip >= 0, f"clip must be above 0, or 0 or None for no clipping, not {clip}.")
         require(isinstance(scheduler, Scheduler | None), f"scheduler must be a Scheduler instance, not {scheduler!r}.")
         dtypes = (None, torch.float32, torch.bfloat16, torch.float16)
         require(dtype in dtypes, f"The compute dtype must be torch.float32, bfloat16 or float16, not {dtype!r}.")

@@ -41,7 +41,7 @@ class PlanOptions(PlanConfig):
 @dataclass
 class ExportFlags:
     run: Annotated[Path, tyro.conf.Positional, tyro.conf.arg(metavar="RUN_DIR")]
-    """The --out of the run."""
+    """The --out of the run, or one of its checkpoints."""
     out: Path
     """The folder to write."""
     step: Annotated[int | None, tyro.conf.arg(metavar="N", help_behavior_hint="")] = None

@@ -41,6 +41,8 @@ class TokenRows:
     """The classes, in the order of their ids; empty if the rows have no labels."""
     special_targets: list[int]
     """The ids of the added tokens, such as a chat template's, that occur among the targets."""
+    truncated: np.ndarray
+    """The numbers of the input's rows that were cut to fit."""
     _pad_id: int
     _tokens: list[np.ndarray]  # by source
     _documents: np.ndarray

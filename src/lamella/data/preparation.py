@@ -25,6 +25,7 @@ from lamella.data.store import Store, tokenized
 from lamella.errors import UserError
 
 _SHORTEST, _LONGEST = 256, 2048  # the range of a derived sequence length
+_CONTRASTED = 16  # embedding examples that a derived row should hold, since they are each other's rivals
 _PERCENTILES = {"min": 0, "25%": 25, "median": 50, "75%": 75, "95%": 95, "99%": 99, "max": 100}
 
 
@@ -95,8 +96,9 @@ def prepare(
         if not any(field in store.summary.mapped_fields for store in stores + eval_stores):
             raise UserError(f"{_names(stores)} has no column {column!r} with values. Check its name in --columns.")
 
+    together = _CONTRASTED if task == "embed" and pack and not predict else 1
     recipe = _Recipe(
-        seq_len=options.seq_len or _derive_seq_len(stores, max_length),
+        seq_len=options.seq_len or _derive_seq_len(stores, together, max_length),
         need="nothing" if predict else "targets" if task in ("sft", "dpo") else "text",
         pack=pack,
         label_names=[str(name) for name in label_names or _label_names(stores)],
@@ -110,6 +112,8 @@ def prepare(
         return Prepared(_rows(stores, recipe, pad_id), None)
     recipe = replace(recipe, eval_fraction=options.eval_fraction)
     train = _rows(stores, replace(recipe, mix=options.mix), pad_id)
+    if task == "embed":
+        _check_rivals(train, pack)
     if options.eval_fraction:
         return Prepared(train, _rows(stores, replace(recipe, held_out=True), pad_id))
     if not eval_stores:
@@ -118,6 +122,17 @@ def prepare(
     if both := files_of(sources) & files_of(eval_sources):
         held_out.report.warnings.append(f"{min(both)} is in the training data too, so it is not held out.")
     return Prepared(train, held_out)
+
+
+def _check_rivals(rows: TokenRows, pack: bool) -> None:
+    """An anchor with only its positive in its row has nothing to tell it from, so its loss is zero."""
+    alone = int((np.diff(rows._row_starts) == 2).sum())
+    remedy = f"Raise --seq-len, which is {rows.seq_len}, or give" if pack else "This model cannot pack, so give"
+    advice = f"no rival to tell its positive from, and teaches nothing. {remedy} the examples negatives."
+    if alone == len(rows):
+        raise UserError(f"Each anchor is alone in its row. It has {advice}")
+    if alone > len(rows) / 10:
+        rows.report.warnings.append(f"In {alone:,} of {len(rows):,} rows the anchor has {advice}")
 
 
 def _tokenizer_digest(tokenizer: Any) -> str:
@@ -139,8 +154,8 @@ def _template_dates(stores: list[Store]) -> set[str]:
     return {store.summary.template_date for store in stores if store.summary.template_date}
 
 
-def _derive_seq_len(stores: list[Store], max_length: int | None) -> int:
-    longest = max(int(selection.example_lengths(store.documents).max(initial=1)) for store in stores)
+def _derive_seq_len(stores: list[Store], together: int, max_length: int | None) -> int:
+    longest = together * max(int(selection.example_lengths(store.documents).max(initial=1)) for store in stores)
     return min(max(1 << (longest - 1).bit_length(), _SHORTEST), _LONGEST, max_length or _LONGEST)
 
 
@@ -184,6 +199,7 @@ def _rows(stores: list[Store], recipe: _Recipe, pad_id: int) -> TokenRows:
         },
         label_names=recipe.label_names,
         special_targets=sorted({token for store in stores for token in store.summary.special_targets}),
+        truncated=mapped(folder / "truncated", "<i8"),
         _pad_id=pad_id,
         _tokens=[store.tokens for store in stores],
         _documents=mapped(folder / "documents", DOCUMENT),
@@ -193,7 +209,8 @@ def _rows(stores: list[Store], recipe: _Recipe, pad_id: int) -> TokenRows:
     )
 
 
-def _select(store: Store, recipe: _Recipe) -> tuple[np.ndarray, SourceReport]:
+def _select(store: Store, recipe: _Recipe) -> tuple[np.ndarray, np.ndarray, SourceReport]:
+    """The documents to use, the numbers of the examples that were truncated, and the account of all."""
     summary = store.summary
     report = SourceReport(
         name=summary.name, shapes=summary.shapes, unread_columns=summary.unread_columns, rows=summary.rows
@@ -206,10 +223,12 @@ def _select(store: Store, recipe: _Recipe) -> tuple[np.ndarray, SourceReport]:
 
     if selection.is_few_texts(documents, recipe.eval_fraction, recipe.seq_len):
         documents = selection.cut_ends(documents, recipe.eval_fraction)[recipe.held_out]
+        truncated = documents["example"][:0]
     else:
         chosen = selection.hold_out(documents, recipe.eval_fraction) == recipe.held_out
         report.held_out = len(selection.example_starts(documents[~chosen]))
-        report.truncated = len(np.unique(documents["example"][cut & chosen]))
+        truncated = np.unique(documents["example"][cut & chosen])
+        report.truncated = len(truncated)
         documents = documents[chosen]
     report.kept = len(selection.example_starts(documents))
     report.split = int((documents["length"] > recipe.seq_len).sum())
@@ -217,7 +236,7 @@ def _select(store: Store, recipe: _Recipe) -> tuple[np.ndarray, SourceReport]:
         report.rows, report.held_out, report.dropped = report.kept, 0, {}
     if summary.labels:
         documents["label"] = _class_ids(store, recipe.label_names)[documents["label"]]
-    return documents, report
+    return documents, truncated, report
 
 
 def _nothing_left(store: Store, report: SourceReport, seq_len: int) -> str:
@@ -233,12 +252,13 @@ def _nothing_left(store: Store, report: SourceReport, seq_len: int) -> str:
 
 
 def _arrange(folder: Path, stores: list[Store], recipe: _Recipe) -> dict[str, Any]:
-    selected, reports = zip(*(_select(store, recipe) for store in stores), strict=True)
+    selected, truncated, reports = zip(*(_select(store, recipe) for store in stores), strict=True)
     first_example, lengths = 0, []
-    for source, (own, store) in enumerate(zip(selected, stores, strict=True)):
+    for source, (own, cut, store) in enumerate(zip(selected, truncated, stores, strict=True)):
         lengths.append(selection.example_lengths(store.documents[np.isin(store.documents["example"], own["example"])]))
         own["source"] = source
         own["example"] += first_example
+        cut += first_example
         first_example += store.summary.rows
     documents = np.concatenate(selected)
     if not len(documents):
@@ -256,7 +276,8 @@ def _arrange(folder: Path, stores: list[Store], recipe: _Recipe) -> dict[str, An
     piece_rows = item_rows[np.cumsum(opens_item) - 1]
     pieces = pieces[np.argsort(piece_rows, kind="stable")]
     row_starts = np.append(0, np.cumsum(np.bincount(piece_rows)))
-    for name, values in {"documents": documents, "pieces": pieces, "rows": row_starts.astype("<i8")}.items():
+    numbers = {"rows": row_starts.astype("<i8"), "truncated": np.concatenate(truncated).astype("<i8")}
+    for name, values in {"documents": documents, "pieces": pieces, **numbers}.items():
         (folder / name).write_bytes(values.view(np.uint8).data)
 
     tokens = np.bincount(documents["source"][pieces["document"]], pieces["length"], len(stores))

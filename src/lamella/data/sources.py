@@ -184,8 +184,14 @@ def _visible_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
             continue
         if _is_file(path):
             yield path
-        elif path.is_dir() and path.resolve() not in seen:
+        elif path.is_dir() and path.resolve() not in seen and not _is_result(path):
             yield from _visible_files(path, seen)
+
+
+def _is_result(folder: Path) -> bool:
+    """A run or a model that was written among the data."""
+    signs = ("config.yaml", "metrics.jsonl"), ("config.json", "*.safetensors")
+    return any(all(any(folder.glob(name)) for name in names) for names in signs)
 
 
 def _folder(name: str, folder: Path) -> Files:

@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Iterable, Iterator
 
+from torch import nn
+
 from lamella.data import TokenRows
 from lamella.loop.config import RunConfig, flag
 from lamella.loop.engine import Engine
@@ -16,6 +18,19 @@ _OF_FILES = ("seq_len", "columns", "skip_bad_rows", "encoding", "template_date",
 def advise(job: Job[RunConfig], engine: Engine, total_steps: int) -> None:
     for note in (*_idle_options(job), *_few_steps(job, total_steps), *_split_passes(engine)):
         warnings.warn(note, stacklevel=1)
+
+
+def mention_untrained(engine: Engine) -> None:
+    """After a step only a parameter outside the model still has a gradient, unless the user has applied it."""
+    own = vars(engine.task)
+    for name, value in [*own.items(), *own.get("_parameters", {}).items(), *own.get("_modules", {}).items()]:
+        parameters = value.parameters() if isinstance(value, nn.Module) else [value]
+        if any(isinstance(parameter, nn.Parameter) and parameter.grad is not None for parameter in parameters):
+            warnings.warn(
+                f"The task's `{name}` gets a gradient, but only the model is trained. Make it a part of the model, "
+                "or freeze it.",
+                stacklevel=1,
+            )
 
 
 def _idle_options(job: Job[RunConfig]) -> Iterator[str]:

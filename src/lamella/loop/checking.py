@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from lamella.errors import UserError
 from lamella.loop.batches import Share
+from lamella.loop.borrowing import borrowed_generators
 from lamella.loop.config import CheckConfig
 from lamella.loop.engine import Engine
 from lamella.loop.job import Job
-from lamella.loop.providers import ModuleProvider
 from lamella.loop.stand_ins import ODD_VOCABULARY, random_tokens, shrunken_layout, write_shrunken_model
 from lamella.loop.tasks.language import LanguageModelling
 from lamella.parallel import Layout, Mesh, Microbatch, Plan, launch
@@ -109,7 +109,7 @@ def check(model: Any, data: Any = None, task: Any = None, **options: Any) -> Che
             raise UserError("check needs --data: it can make up rows only for next-token prediction.")
         options["data"] = random_tokens(rows, ODD_VOCABULARY if shrinks else provider.vocab_size)
 
-    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
+    with tempfile.TemporaryDirectory() as folder, borrowed_generators():
         whole = _job(options).build_model(torch.float32)
         provider.plan(whole).check(whole, asked, job.config.pipeline_schedule)
         del whole
@@ -133,7 +133,7 @@ def check(model: Any, data: Any = None, task: Any = None, **options: Any) -> Che
 def _job(options: Mapping[str, Any]) -> Job[CheckConfig]:
     """A job whose model is its own, even if the user gave a built one."""
     job = Job(CheckConfig, options)
-    if isinstance(job.provider, ModuleProvider) and isinstance(job.provider.source, nn.Module):
+    if job.module is not None:
         job.provider = copy.deepcopy(job.provider)
     return job
 

@@ -1,6 +1,7 @@
 """The options of a job. Each is a keyword argument, a flag and a YAML key. Nothing here imports torch."""
 
 import difflib
+import glob
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -31,6 +32,8 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 _BYTES = {f"{prefix}b": 1000**power for power, prefix in enumerate(("", *"kmgt"))}
 _BYTES |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
 
+_LISTS_OF_NAMES = ("data", "eval_data", "lora_targets", "lora_full", "trackers")
+
 # The names that transformers and TRL give to our options. They are suggested, not accepted: the meanings differ.
 KNOWN_ELSEWHERE_AS = {
     "learning_rate": "lr",
@@ -57,6 +60,11 @@ KNOWN_ELSEWHERE_AS = {
 
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+
+    @field_validator(*_LISTS_OF_NAMES, mode="before", check_fields=False)
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
@@ -91,7 +99,7 @@ class ModelOptions(Options):
     model: str
     """A Hugging Face model id or folder, or your own model or provider as file.py:name."""
     task: str | None = None
-    """sft, dpo, classify, embed, or your own task as file.py:name. By default sft, or classify for a classifier."""
+    """sft, dpo, classify, embed, or your own task as file.py:name. By default what the model's head is for."""
     dpo_beta: Annotated[float, Field(gt=0)] = 0.1
     """How closely DPO holds the model to the one that it began from."""
     temperature: Annotated[float, Field(gt=0)] = 0.05
@@ -121,6 +129,11 @@ class LoraOptions(Options):
     """Modules to train in full beside the adapters, such as embed_tokens lm_head."""
     adapter: str | None = None
     """A PEFT adapter's folder or id, to run or to go on training. It brings its own rank, alpha and targets."""
+
+    @field_validator("lora_targets")
+    @classmethod
+    def _all_by_default(cls, names: list[str]) -> list[str]:
+        return [] if names == ["all-linear"] else names  # PEFT's name for it
 
     @property
     def uses_lora(self) -> bool:
@@ -192,11 +205,6 @@ class JobConfig(DataOptions, ModelConfig):
     quiet: bool = False
     """Show no progress."""
 
-    @field_validator("data", "eval_data", mode="before", check_fields=False)
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
-
 
 class UpdateConfig(Options):
     """How gradients are made and applied."""
@@ -261,6 +269,8 @@ class RunConfig(UpdateConfig, JobConfig):
     """Optimizer steps in all."""
     epochs: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """Passes over the data, instead of steps. By default 1."""
+    drop_last: bool = False
+    """Leave out each epoch's short last batch, as BatchNorm may need."""
     schedule: str | list[Phase] = "cosine"
     """constant, linear, cosine, wsd, a list of phases, or your own provider as file.py:name."""
     warmup: NonNegativeInt | None = None
@@ -274,7 +284,7 @@ class RunConfig(UpdateConfig, JobConfig):
     save_every: NonNegativeInt | None = None
     """Steps between checkpoints. By default every half hour; 0: only at the end."""
     keep: PositiveInt = 2
-    """Checkpoints to keep."""
+    """Checkpoints to keep. A resume keeps as many as before."""
     max_skipped_steps: PositiveInt = 10
     """Stop after so many steps in a row with a gradient that is not finite."""
     trackers: list[str] = []
@@ -288,9 +298,11 @@ class RunConfig(UpdateConfig, JobConfig):
         """As plain values with absolute paths, which mean the same from any working directory."""
 
         def absolute(name: str) -> str:
-            return os.path.abspath(name) if os.path.exists(name) else name  # noqa: PTH100, PTH110 (not always a path)
+            path = os.path.expanduser(name)  # noqa: PTH111 (not always a path)
+            is_path = os.path.exists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH110, PTH207
+            return os.path.abspath(path) if is_path else name  # noqa: PTH100
 
-        values = self.model_dump(mode="json") | {"out": str(self.out.absolute())}
+        values = self.model_dump(mode="json") | {"out": str(self.out.expanduser().absolute())}
         for name in ("model", "adapter", "chat_template", "data", "eval_data"):
             value = values[name]
             values[name] = [absolute(item) for item in value] if isinstance(value, list) else value and absolute(value)

@@ -69,7 +69,7 @@ class Engine:
             mesh,
             schedule=self.config.pipeline_schedule,
             prepare=self.blocks.wrap,
-            accumulate=self.memory.microbatches > 1,
+            accumulate=work.update is not None and self.memory.microbatches > 1,
         )
         self.provider.load(self.model)
         self.balancing = Balancing(model, self.model, self.task)
@@ -78,9 +78,16 @@ class Engine:
                 stage.train()
         self.task.start(self, job.datasets)
 
-    def feed(self, dataset: Any, *, shuffle: bool) -> Feed:
+    def feed(self, dataset: Any, *, shuffle: bool, drop_last: bool = False) -> Feed:
         lengths = getattr(dataset, "lengths", None)
-        order = Order(len(dataset), self.config.batch_size, self.config.seed, shuffle=shuffle, lengths=lengths)
+        order = Order(
+            len(dataset),
+            self.config.batch_size,
+            self.config.seed,
+            shuffle=shuffle,
+            lengths=lengths,
+            drop_last=drop_last,
+        )
         return Feed(
             dataset=dataset,
             order=order,

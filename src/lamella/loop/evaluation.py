@@ -18,7 +18,8 @@ def evaluate(model: Any, data: Any, task: Any = None, **options: Any) -> dict[st
     job = Job(JobConfig, {"model": model, "data": data, "task": task, **options})
     if job.config.task == "dpo":
         raise UserError("DPO's loss compares a model with the one that its run began from. Train with --eval-data.")
-    return job.on_every_rank(partial(_evaluate_on_this_rank, job))
+    with job.sparing_module():
+        return job.on_every_rank(partial(_evaluate_on_this_rank, job))
 
 
 def _evaluate_on_this_rank(job: Job[JobConfig]) -> dict[str, Any]:

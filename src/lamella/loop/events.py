@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 
 @dataclass(frozen=True)
 class Event:
@@ -26,6 +28,9 @@ class StepStarted(Event):
 @dataclass(frozen=True)
 class GradientsReady(Event):
     """The gradients are summed over microbatches and ranks, but not yet divided by the weight or clipped."""
+
+    weight: Tensor
+    """The sum of the losses' weights, on the device."""
 
 
 @dataclass(frozen=True)

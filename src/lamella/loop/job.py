@@ -1,9 +1,10 @@
 """What the user asked for, turned into objects: options, model provider, task and data sets."""
 
+import copy
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, Generic, TypeVar, cast
 
@@ -11,10 +12,12 @@ import torch
 import torch.distributed as dist
 from rich.console import Console
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 
 from lamella.data import DataOptions, TokenRows, prepare
 from lamella.data.display import describe as describe_data
 from lamella.errors import UserError
+from lamella.loop.borrowing import borrowed_generators, borrowed_model
 from lamella.loop.config import JobConfig, LoraOptions, ModelConfig, flag
 from lamella.loop.providers import ModelProvider, ModuleProvider
 from lamella.loop.references import describe, resolve
@@ -24,6 +27,7 @@ from lamella.loop.tasks.embedding import Embedding
 from lamella.loop.tasks.language import LanguageModelling
 from lamella.loop.tasks.preference import Preference
 from lamella.models.fp8 import use_fp8
+from lamella.optim import Schedule
 from lamella.parallel import Mesh
 from lamella.seeds import derive_seed
 
@@ -49,6 +53,10 @@ class Job(Generic[Config]):
 
     def __init__(self, kind: type[Config], options: Mapping[str, Any], *, predicts: bool = False) -> None:
         self._given = {name: value for name, value in options.items() if value is not None}
+        if options.get("clip", 0) is None:  # Elsewhere None asks for the default, but here it can only mean off.
+            self._given["clip"] = 0
+        if isinstance(schedule := options.get("schedule"), Schedule):
+            self._given["schedule"] = list(schedule.phases)
         self.config = kind.read({name: _plain(name, value) for name, value in self._given.items()})
         self._predicts = predicts
 
@@ -58,7 +66,9 @@ class Job(Generic[Config]):
     def object(self, name: str) -> Any:
         """An option's value as it was given or, for a reference, the object that it names."""
         value = self._given.get(name, getattr(self.config, name, None))
-        return [resolve(item) for item in value or ()] if name in _LISTED_OBJECTS else resolve(value)
+        if name not in _LISTED_OBJECTS:
+            return resolve(value)
+        return [resolve(item) for item in ([value] if isinstance(value, str) else value or ())]
 
     @cached_property
     def provider(self) -> ModelProvider:
@@ -94,8 +104,8 @@ class Job(Generic[Config]):
         data, held_out = (_data(self.object(name)) for name in _DATA_OBJECTS)
         if data is None:
             raise UserError("There is no data. Name at least one file with --data.")
-        if not _is_tokenized_by_us(data):
-            if self.config.eval_fraction or _is_tokenized_by_us(held_out):
+        if not self._tokenizes(data):
+            if self.config.eval_fraction or self._tokenizes(held_out):
                 raise UserError("With a data set of your own, give the held-out part as a data set too, in eval_data.")
             return [data] if held_out is None else [data, held_out]
         if self.provider.tokenizer is None:
@@ -116,6 +126,13 @@ class Job(Generic[Config]):
             **self.provider.data_options,
         )
         return [dataset for dataset in prepared if dataset is not None]
+
+    def _tokenizes(self, data: Any) -> bool:
+        # A `datasets` object that is set to give tensors is an ordinary data set to a model without a tokenizer.
+        form = getattr(data, "format", None)
+        if isinstance(form, dict) and form.get("type") in ("torch", "numpy") and self.provider.tokenizer is None:
+            return False
+        return _is_tokenized_by_us(data)
 
     def show_data(self: "Job[JobConfig]", samples: int = 1, stderr: bool = True) -> None:
         console = Console(stderr=stderr, soft_wrap=True)
@@ -144,15 +161,34 @@ class Job(Generic[Config]):
             use_fp8(model)
         return model
 
+    @property
+    def module(self) -> nn.Module | None:
+        """The model, if it was given built."""
+        source = self.provider.source if isinstance(self.provider, ModuleProvider) else None
+        return source if isinstance(source, nn.Module) else None
+
+    @contextmanager
+    def sparing_module(self) -> Iterator[None]:
+        """For a job that does not train: a model that was given built is left as it was."""
+        if self.module is not None and self.config.layout.world_size > 1:  # Spreading it over ranks cannot be undone.
+            self.provider = copy.deepcopy(self.provider)
+        with nullcontext() if self.module is None else borrowed_model(self.module):
+            yield
+
+    @property
+    def starts_ranks(self) -> bool:
+        return self.config.layout.world_size > 1 and not dist.is_initialized() and "RANK" not in os.environ
+
     def on_every_rank(self: "Job[JobConfig]", function: Callable[[], T]) -> T:
         """Call `function` here if this process is a rank, or the only one. Otherwise start the ranks to call it."""
-        layout = self.config.layout
-        if layout.world_size == 1 or dist.is_initialized() or "RANK" in os.environ:
+        if not self.starts_ranks:
             return function()
         from lamella.parallel import launch
 
         # Done once here, a mistake is reported before any rank starts, and the ranks find the data in the cache.
-        model = self.build_model(self.dtype(on_gpu=False))
+        layout = self.config.layout
+        with borrowed_generators():
+            model = self.build_model(self.dtype(on_gpu=False))
         self.provider.plan(model).check(model, layout, self.config.pipeline_schedule)
         del model
         return launch(function, layout.world_size)
@@ -162,7 +198,7 @@ class Job(Generic[Config]):
         """Join the other ranks for the length of the job."""
         # Before any collective, so that no rank times out while another one tokenizes.
         self.datasets  # noqa: B018
-        with Mesh.start(self.config.layout, self.config.device, self.config.timeout) as mesh:
+        with borrowed_generators(), Mesh.start(self.config.layout, self.config.device, self.config.timeout) as mesh:
             if mesh.is_main and not self.config.quiet:
                 self.show_data()
             try:
@@ -172,16 +208,25 @@ class Job(Generic[Config]):
                     f"The device ran out of memory ({str(error).partition('. ')[0]}). Checkpoints are intact. Give a "
                     "--memory below what it has, for a plan with more room to spare, or a smaller --micro-batch-size."
                 ) from error
+            except ValueError as error:
+                if not str(error).startswith("Expected more than 1 value per channel"):
+                    raise
+                raise UserError(
+                    "BatchNorm cannot train on a microbatch of one row. Give --drop-last, and a --batch-size and "
+                    "--micro-batch-size that leave each rank at least two rows at a time."
+                ) from error
             finally:
                 self.task.finalize()
 
 
 def _plain(name: str, value: Any) -> Any:
     """An option's value as the config keeps it."""
-    if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+    kind = value if inspect.isclass(value) else type(value)
+    if issubclass(kind, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
         raise UserError(
-            f"Give {name} as a function, not as a built {type(value).__name__}: the parameters exist only once the "
-            "model is laid out. An optimizer's takes (model, total_steps), and a schedule's (optimizer, total_steps)."
+            f"Give {name} as a function, not as {'the class' if kind is value else 'a built'} {kind.__name__}: the "
+            "parameters exist only once the model is laid out. An optimizer's takes (model, total_steps), and a "
+            "schedule's (optimizer, total_steps)."
         )
     if name in _DATA_OBJECTS:
         return [describe(item) for item in (value if _are_paths(value) else [value])]
@@ -219,6 +264,7 @@ def _is_tokenized_by_us(data: Any) -> bool:
         if isinstance(row, Mapping):
             return not any(isinstance(value, Tensor) or hasattr(value, "__array__") for value in row.values())
         return isinstance(row, list | str | os.PathLike) and _is_tokenized_by_us(row)
-    if data is not None and not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset)
+    if data is not None and not indexed:
         raise UserError(f"The data {describe(data)} needs __len__ and __getitem__: a run resumes by index.")
     return False

@@ -1,5 +1,6 @@
 """The inference loop: a result for each input row, in order, from any layout."""
 
+import glob
 import json
 import tempfile
 from collections.abc import Callable, Iterator
@@ -40,10 +41,18 @@ def predict(
     """
     job = Job(JobConfig, {"model": model, "data": data, "task": task, **options}, predicts=True)
     if out is not None:
-        out = Path(out)
-        if out.is_dir() or any(Path(name).resolve() == out.resolve() for name in job.config.data):
+        out = Path(out).expanduser()
+        if out.is_dir() or any(_is_part_of(out, name) for name in job.config.data):
             raise UserError(f"--out {out} is a folder or the data itself. Name a new file for the results.")
-    return job.on_every_rank(partial(_predict_on_this_rank, job, out, hook))
+    with job.sparing_module():
+        return job.on_every_rank(partial(_predict_on_this_rank, job, out, hook))
+
+
+def _is_part_of(file: Path, source: str) -> bool:
+    """Whether the file, folder or glob `source` takes in `file`."""
+    path = Path(source).expanduser()
+    matches = [path, *filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True)))]  # noqa: PTH207
+    return file.exists() and any(file.resolve().is_relative_to(match.resolve()) for match in matches)
 
 
 def _predict_on_this_rank(
@@ -99,10 +108,12 @@ def _run(engine: Engine, dataset: Any, spool: IO[bytes]) -> list[tuple[int, int]
 def _in_order(job: Job[JobConfig], spool: IO[bytes], places: list[tuple[int, int]]) -> Iterator[Result]:
     dataset = job.datasets[0]
     rows = sum(source.rows for source in dataset.report.sources) if isinstance(dataset, TokenRows) else len(dataset)
+    truncated = set(dataset.truncated.tolist()) if isinstance(dataset, TokenRows) else set()
     by_row = {row: [place for _, place in group] for row, group in groupby(sorted(places), lambda pair: pair[0])}
     for row in range(rows):
         pieces = []
         for place in by_row.get(row, ()):
             spool.seek(place)
             pieces.append(json.loads(spool.readline()))
-        yield job.task.join(pieces) if pieces else {"row": row, "skipped": True}
+        result = job.task.join(pieces) if pieces else {"row": row, "skipped": True}
+        yield result | {"truncated": True} if row in truncated else result

@@ -1,6 +1,7 @@
 """Where a model comes from, how it is spread over ranks, and where it goes."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -81,12 +82,20 @@ class ModuleProvider(ModelProvider):
             raise UserError(
                 "The model has parameters on the meta device. Give a ModelProvider whose `load` fills them."
             )
+        if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+            raise UserError("The model has lazy layers, which have no weights yet. Run it once on a batch first.")
         for module in model.modules():
-            # Running statistics and RoPE's frequencies would not survive bfloat16.
-            if not isinstance(module, nn.modules.batchnorm._BatchNorm) and not hasattr(module, "inv_freq"):
-                module._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, recurse=False)
+            module._apply(partial(_cast, module, dtype), recurse=False)
         return model
 
     @property
     def identity(self) -> dict[str, Any]:
         return {"name": describe(self.source)}
+
+
+def _cast(owner: nn.Module, dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+    # Running statistics and RoPE's frequencies would not survive bfloat16.
+    is_rope = hasattr(owner, "inv_freq") and any(tensor is buffer for buffer in owner.buffers(recurse=False))
+    if is_rope or not tensor.is_floating_point():
+        return tensor
+    return tensor.to(torch.float32 if isinstance(owner, nn.modules.batchnorm._BatchNorm) else dtype)

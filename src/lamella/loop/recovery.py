@@ -12,6 +12,7 @@ from lamella.loop.engine import Engine
 from lamella.loop.job import Job
 from lamella.state import Checkpoints, model_state
 from lamella.state.run_folder import RunFolder, is_run
+from lamella.state.trees import flatten
 
 _SECONDS_BETWEEN_SAVES = 30 * 60
 # With another value of one of these, the steps already taken would belong to a different run.
@@ -20,10 +21,11 @@ _FIXED_OPTIONS = ("seed", "batch_size", "from_scratch", "optimizer", "master_wei
 
 def identity(job: Job[RunConfig]) -> dict[str, Any]:
     dataset, task = job.datasets[0], job.config.task or job.provider.default_task
+    short_batches = {"drop_last": True} if job.config.drop_last else {}
     return {
         "model": job.provider.identity,
         "data": getattr(dataset, "fingerprint", None) or {"rows": len(dataset)},
-        "options": {name: getattr(job.config, name) for name in _FIXED_OPTIONS} | {"task": task},
+        "options": {name: getattr(job.config, name) for name in _FIXED_OPTIONS} | {"task": task} | short_batches,
         "classes": getattr(dataset, "label_names", None) or None,
     }
 
@@ -36,25 +38,44 @@ def recorded_options(out: Path) -> dict[str, Any]:
 
 def describe_resume(step: int, total_steps: int, recorded: Mapping[str, Any], options: Mapping[str, Any]) -> str:
     """What it means to go on from `step` with `options`, in a run that has the `recorded` ones."""
-    if step == total_steps:
-        return f"The run has finished its {step} steps, so nothing is trained. Give more --steps, or another --out."
     changes = [
         f"{flag(name)} {recorded[name]} -> {value}"
         for name, value in options.items()
         if recorded.get(name, value) != value
     ]
-    return f"Resuming after step {step}." + (f" Changed: {', '.join(changes)}." if changes else "")
+    changed = f" Changed: {', '.join(changes)}." if changes else ""
+    if step < total_steps:
+        return f"Resuming after step {step}.{changed}"
+    return (
+        f"The run has finished its {step} steps, so nothing is trained.{changed} Give more --steps, or another --out."
+    )
 
 
 class Recovery:
     """The order of the data and all randomness follow from the seed and the step, so neither has state to save."""
 
     def __init__(
-        self, config: RunConfig, folder: RunFolder, store: Checkpoints, engine: Engine, optimizer: torch.optim.Optimizer
+        self,
+        options: Mapping[str, Any],
+        folder: RunFolder,
+        store: Checkpoints,
+        engine: Engine,
+        optimizer: torch.optim.Optimizer,
     ) -> None:
-        self._every, self._folder, self._store = config.save_every, folder, store
+        self._every, self._folder, self._store = options["save_every"], folder, store
+        # With this a checkpoint can be exported on its own, whatever becomes of the files that the options name.
+        self._run = {"options": options, "chat_template": getattr(engine.provider, "chat_template", None)}
         self._engine, self._optimizer = engine, optimizer
         self._saved_at = time.monotonic()
+        self._stateful = {
+            f"modules/{name}": module
+            for stage in engine.model.stages
+            for name, module in stage.named_modules()
+            if getattr(type(module), "get_extra_state", None) is not torch.nn.Module.get_extra_state
+        }
+        # What cannot be saved is refused now, not when the work is done.
+        for key, value in self._extra().items():
+            flatten(value, key, {})
 
     def restore(self) -> int:
         """Load the last whole checkpoint and return its step, or 0 if there is none."""
@@ -63,6 +84,8 @@ class Recovery:
             # On a layout with other data ranks, a new one starts from the first one's task state.
             self._engine.task.load_state_dict(extra.get(self._task_key, extra["task/0"]))
             self._engine.blocks.load_state_dict(extra)
+            for key in self._stateful.keys() & extra.keys():
+                self._stateful[key].set_extra_state(extra[key])
         return step
 
     def is_due(self, step: int) -> bool:
@@ -71,14 +94,18 @@ class Recovery:
         return self._every > 0 and step % self._every == 0
 
     def save(self, step: int) -> None:
-        extra = {self._task_key: self._engine.task.state_dict()} if self._engine.model.reports else {}
-        extra |= self._engine.blocks.state_dict()
         self._folder.sync()
         # Writing in the background takes a second copy of what is on the host already, for which there may be no room.
         plan, on_cpu = self._engine.memory, self._engine.mesh.device.type == "cpu"
         crowded = plan.offload_optimizer or (on_cpu and 2 * plan.peak_bytes > plan.budget_bytes)
-        self._store.save(step, self._weights(), self._optimizer, extra=extra, background=not crowded)
+        self._store.save(step, self._weights(), self._optimizer, extra=self._extra(), background=not crowded)
         self._saved_at = time.monotonic()
+
+    def _extra(self) -> dict[str, Any]:
+        extra = {self._task_key: self._engine.task.state_dict()} if self._engine.model.reports else {}
+        if self._engine.mesh.data_rank == 0:
+            extra |= {key: module.get_extra_state() for key, module in self._stateful.items()}
+        return extra | {"run": self._run} | self._engine.blocks.state_dict()
 
     @property
     def _task_key(self) -> str:

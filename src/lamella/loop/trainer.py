@@ -3,6 +3,7 @@
 import json
 import math
 import signal
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,10 +12,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lamella.data import TokenRows
+from lamella.data import Order, TokenRows
 from lamella.errors import UserError
 from lamella.loop import events
-from lamella.loop.advice import advise
+from lamella.loop.advice import advise, mention_untrained
 from lamella.loop.batches import Share, mean_context
 from lamella.loop.config import RunConfig
 from lamella.loop.engine import Engine
@@ -26,12 +27,16 @@ from lamella.loop.monitoring.progress import Progress
 from lamella.loop.monitoring.trackers import Trackers
 from lamella.loop.recovery import Recovery, describe_resume, identity, recorded_options
 from lamella.loop.release import parked_on_host
+from lamella.loop.rollback import Rollback
 from lamella.loop.signals import deferred_signals
 from lamella.loop.update import Update
-from lamella.state import Checkpoints
+from lamella.state import Checkpoints, load_weights
 from lamella.state.run_folder import RunFolder
 
 E = TypeVar("E", bound=events.Event)
+
+# A resume that names neither must get the same tokens on a later day, and not delete what was kept on purpose.
+_INHERITED_OPTIONS = ("template_date", "keep")
 
 
 class Trainer:
@@ -47,9 +52,9 @@ class Trainer:
 
     def __init__(self, model: Any, data: Any, task: Any = None, *, out: Any, **options: Any) -> None:
         options |= {"model": model, "data": data, "task": task, "out": out}
-        # A chat template that shows the date must give the same tokens when the run resumes on a later day.
-        first_day = recorded_options(Job(RunConfig, options).config.out).get("template_date")
-        self._job = Job(RunConfig, options | {"template_date": options.get("template_date") or first_day})
+        recorded = recorded_options(Job(RunConfig, options).config.out)
+        inherited = {name: recorded.get(name) for name in _INHERITED_OPTIONS if options.get(name) is None}
+        self._job = Job(RunConfig, options | inherited)
         self.config = self._job.config
         self._handlers: list[tuple[type[events.Event], Callable[[Any], object]]] = []
 
@@ -59,7 +64,10 @@ class Trainer:
 
     def fit(self) -> Record:
         """Train to the end, or resume and do so; export the model; return the last line of `metrics.jsonl`."""
-        return self._job.on_every_rank(self._fit_this_rank)
+        record = self._job.on_every_rank(self._fit_this_rank)
+        if self._job.starts_ranks and self._job.module is not None:  # They trained copies.
+            load_weights(self._job.module, RunFolder(self.config.out).model)
+        return record
 
     def steps(self) -> Iterator[int]:
         """`fit`, a step at a time: yields each step's number. With several ranks, it needs torchrun."""
@@ -74,6 +82,8 @@ class Trainer:
             for step, shares in enumerate(batches, first):
                 self._step(step, shares)
                 yield step
+                if step == first:
+                    mention_untrained(self.engine)
                 self._between_steps(step)
             self._checkpoints.wait()
             self._emit(events.RunEnded(self.total_steps))
@@ -101,9 +111,11 @@ class Trainer:
             hook(step)
         self._emit(events.StepStarted(step))
 
+        self._rollback.remember()
         statistics = self.engine.compute_loss(shares, train=True)
-        self._emit(events.GradientsReady(step))
+        self._emit(events.GradientsReady(step, weight=statistics[1]))
         norms = self._update.apply(step, weight=statistics[1])
+        self._rollback.undo_if_skipped(norms)
         self.engine.balancing.step(norms)
 
         self._journal.add(step, self._update.lr, statistics, norms, self.engine.blocks.report())
@@ -122,7 +134,8 @@ class Trainer:
             self._emit(events.CheckpointStarted(step))
         if (interrupt or terminate) and not last:
             self._checkpoints.wait()
-            self._progress.say(f"Stopped and saved at step {step}. The same command resumes.")
+            stale = " Until it ends, model/ is that of the shorter run." if self._folder.model.exists() else ""
+            self._progress.say(f"Stopped and saved at step {step}. The same command resumes.{stale}")
             raise KeyboardInterrupt if interrupt else SystemExit(128 + signal.SIGTERM)
         self._journal.restart_clock()
 
@@ -150,18 +163,19 @@ class Trainer:
         self._checkpoints = stack.enter_context(
             Checkpoints(self._folder.checkpoints, keep=config.keep, identity=identity(job), group=mesh.host_group)
         )
-        steps_per_epoch = math.ceil(len(job.datasets[0]) / config.batch_size)
+        steps_per_epoch = Order(len(job.datasets[0]), config.batch_size, drop_last=config.drop_last).steps_per_epoch
         self.total_steps = config.steps or math.ceil((config.epochs or 1) * steps_per_epoch)
         if (saved := self._checkpoints.latest() or 0) > self.total_steps:
             raise UserError(f"{config.out} is already at step {saved}. Ask for more --steps, or choose another --out.")
 
         self.engine = Engine(job, mesh, stack)
-        self._feed = self.engine.feed(job.datasets[0], shuffle=True)
+        self._feed = self.engine.feed(job.datasets[0], shuffle=True, drop_last=config.drop_last)
         self._update = Update(job, self.engine, self.total_steps)
+        self._rollback = Rollback(self.engine.model.stages)
         resolved = config.portable() | {"lr": self._update.peak_lr}
         if isinstance(job.datasets[0], TokenRows):
             resolved["template_date"] = job.datasets[0].fingerprint["template_date"]
-        self._recovery = Recovery(config, self._folder, self._checkpoints, self.engine, self.optimizer)
+        self._recovery = Recovery(resolved, self._folder, self._checkpoints, self.engine, self.optimizer)
         reached = self._recovery.restore()
         # A run that has no step left keeps the record of the options that it was trained with.
         recorded = recorded_options(config.out) or resolved
@@ -169,7 +183,9 @@ class Trainer:
 
         self._progress = stack.enter_context(Progress(self.total_steps, reached + 1, mesh.is_main and not config.quiet))
         self._progress.say(self.engine.memory.summary())
-        if reached:
+        if reached == self.total_steps and config.quiet and mesh.is_main:
+            warnings.warn(describe_resume(reached, self.total_steps, recorded, resolved), stacklevel=1)
+        elif reached:
             self._progress.say(describe_resume(reached, self.total_steps, recorded, resolved))
         elif mesh.is_main:
             advise(job, self.engine, self.total_steps)

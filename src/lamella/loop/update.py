@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lamella.errors import UserError
 from lamella.loop.config import RunConfig
@@ -27,12 +27,15 @@ class Update:
         self._schedule = _schedule(job, self.optimizer, total_steps)
         for group in self.optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
+        self._frozen = {p: name for name, p in engine.model.named_parameters() if not p.requires_grad}
 
     def apply(self, step: int, weight: Tensor) -> Tensor:
         """Divide the gradients by `weight`, clip them and step, unless their norm is not finite.
 
         Returns the norm of each block's gradient before clipping, and then that of all the others.
         """
+        if thawed := [parameter for parameter in self._frozen if parameter.requires_grad]:
+            self._require_known(thawed)
         factor = self._schedule(step - 1)
         for group in self.optimizer.param_groups:
             group["lr"] = group["initial_lr"] * factor
@@ -45,6 +48,16 @@ class Update:
         # The next forward pass needs the room.
         self.optimizer.zero_grad()
         return norms
+
+    def _require_known(self, thawed: list[nn.Parameter]) -> None:
+        known = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+        for parameter in thawed:
+            name = self._frozen.pop(parameter)
+            if parameter not in known:
+                raise UserError(
+                    f"{name} was frozen when the run began, so the optimizer does not have it. To train it from a "
+                    "later step, start another run from this one's weights, or give an optimizer that has it."
+                )
 
     @property
     def lr(self) -> float:
@@ -84,7 +97,12 @@ def _optimizer(job: Job[RunConfig], engine: Engine, lr: float, total_steps: int)
 def _schedule(job: Job[RunConfig], optimizer: torch.optim.Optimizer, total: int) -> Callable[[int], float]:
     config = job.config
     if callable(provider := job.object("schedule")):
-        return provider(optimizer, total)
+        if not callable(factor := provider(optimizer, total)):
+            raise UserError(
+                f"The schedule provider gave a {type(factor).__name__}. It must give a function from the step to the "
+                "factor of the rate, such as the one that LambdaLR takes."
+            )
+        return factor
     if isinstance(config.schedule, str):
         warmup = int(_DEFAULT_WARMUP_FRACTION * total) if config.warmup is None else config.warmup
         schedule = preset(config.schedule, warmup)  # type: ignore[arg-type]  # It refuses other names.

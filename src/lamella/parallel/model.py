@@ -71,6 +71,10 @@ class ParallelModel:
         """This rank's parameters, a tied one under its first name. If any are sharded, all are DTensors."""
         return ((parameter.placement.name, parameter.outward) for parameter in self._held)
 
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Likewise, without their names."""
+        return (parameter.outward for parameter in self._held)
+
     def run(self, microbatches: Sequence[Microbatch], *, train: bool) -> None:
         """Run the microbatches. With `train`, replace each gradient by its sum over them and over all replicas."""
         microbatches = [padded(self._plan, microbatch, self.mesh.size("tp", "cp")) for microbatch in microbatches]
@@ -112,6 +116,7 @@ class ParallelModel:
         squares = []
         for parameters in self._counted.values():
             gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+            gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
             squares.append(sum_of_squares(gradients) if gradients else torch.zeros((), device=self.mesh.device))
         return self.mesh.sum(torch.stack(squares)).sqrt()
 

@@ -197,6 +197,11 @@ class CheckpointWeights(LazyTensors):
         super().__init__(list(_model_tensors(stored)), lambda name: stored.read(_MODEL + name))
         self.step: int = stored.record["step"]
         self.identity: dict[str, Any] = stored.record["identity"]
+        self._stored = stored
+
+    def extra(self, key: str) -> Any:
+        """What was saved under this key of `extra`, or None."""
+        return unflatten(self._stored.record["extra"].get(key), self._stored.read)
 
 
 def read_checkpoint(folder: Path | str, *, step: int | None = None) -> CheckpointWeights:

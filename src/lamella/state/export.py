@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lamella.errors import UserError
 from lamella.state.files import read_json, write_json
-from lamella.state.hub import TOKENIZER_FILES
+from lamella.state.hub import PROCESSOR_FILES, TOKENIZER_FILES
 from lamella.state.mappers import Mapper
 from lamella.state.saving import Transform, write_folder
 
@@ -33,6 +33,7 @@ def export_model(
 ) -> None:
     """`save_weights`, with the settings of the model folder `source`; `config` and `tokenizer` override those.
 
+    A `config` with a `model_type` replaces that of `source` whole.
     `transform(name, weights)` gives the tensor to write under a name of `state`, or None to leave that one out.
     """
     source = Path(source).expanduser()
@@ -40,14 +41,15 @@ def export_model(
         raise UserError(f"{out} is the model that was trained from, and would be lost. Choose another folder.")
 
     def add_settings(folder: Path) -> None:
-        settings = _with_old_rope_spelling(read_json(source / "config.json") | dict(config or {}))
+        replaces = "model_type" in (config or {})
+        settings = _with_old_rope_spelling(({} if replaces else read_json(source / "config.json")) | dict(config or {}))
         dtype = _main_dtype(folder)
         write_json(folder / "config.json", settings | {"dtype": dtype, "torch_dtype": dtype})
         write_json(folder / "generation_config.json", _generation_config(source, settings, tokenizer))
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-            return
-        for path in (path for pattern in TOKENIZER_FILES for path in source.glob(pattern)):
+        copied = (*(() if replaces else PROCESSOR_FILES), *(TOKENIZER_FILES if tokenizer is None else ()))
+        for path in (path for pattern in copied for path in source.glob(pattern)):
             copy = folder / path.relative_to(source)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)

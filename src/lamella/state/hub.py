@@ -26,13 +26,14 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
-SETTINGS_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+SETTINGS_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
 # What people give in place of a model, by an entry that such a folder has.
 _NOT_A_MODEL = {
     "model": "For a run's result, give its model/ folder.",
     "adapter_config.json": "It is an adapter: give it with --adapter, and the model that it adapts with --model.",
     "checkpoints": "It is a run without a result so far: make one with `lamella export`.",
-    "SHA256SUMS": "If it is a checkpoint, make a model from its run with `lamella export`.",
+    "SHA256SUMS": "If it is a checkpoint, make a model from it with `lamella export`.",
 }
 
 

@@ -25,6 +25,7 @@ WEIGHTS = "adapter_model.safetensors"
 # PEFT has no place for the names of a classifier's classes.
 CLASSES = "classes.json"
 _CLASSES_FORMAT = 1
+TEMPLATE = "chat_template.jinja"
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
 _PREFIX = "base_model.model."
@@ -94,7 +95,7 @@ def read_adapter(name: str) -> StoredAdapter:
     """From a folder or the Hub."""
     folder = Path(name).expanduser()
     if not folder.is_dir() and is_hub_id(name):
-        folder = fetch(name, [CONFIG, WEIGHTS, CLASSES])
+        folder = fetch(name, [CONFIG, WEIGHTS, CLASSES, TEMPLATE])
     if absent := [file for file in (CONFIG, WEIGHTS) if not (folder / file).is_file()]:
         hint = "a run's adapter/ folder" if (folder / "adapter").is_dir() else "a LoRA adapter in PEFT's format"
         raise UserError(f"The adapter {name} has no {absent[0]}. Give {hint}.")
@@ -124,11 +125,14 @@ def write_adapter(
     config: Mapping[str, Any],
     classes: list[str],
     group: dist.ProcessGroup | None,
+    template: str | None = None,
 ) -> None:
     def add_settings(folder: Path) -> None:
         write_json(folder / CONFIG, {"peft_type": "LORA", "bias": "none", "inference_mode": True, **config})
         if classes:
             write_json(folder / CLASSES, {"format": _CLASSES_FORMAT, "classes": classes})
+        if template:
+            (folder / TEMPLATE).write_text(template, encoding="utf-8")
 
     # PEFT reads one file, however large.
     write_folder(out, state, mapper, group=group, stem=Path(WEIGHTS).stem, shard_bytes=1 << 62, finish=add_settings)

@@ -158,7 +158,13 @@ class Adaptation:
         return self._layers[name.rpartition(".")[0]][0].change(a, b).add_(weight).to(weight.dtype)
 
     def write(
-        self, out: Path, state: Mapping[str, Tensor], base: str, classes: list[str], group: ProcessGroup | None
+        self,
+        out: Path,
+        state: Mapping[str, Tensor],
+        base: str,
+        classes: list[str],
+        template: str | None,
+        group: ProcessGroup | None,
     ) -> None:
         linears, experts = self._adapted(LoraLinear), self._adapted(LoraExperts)
         namesakes = {name for name in self._candidates if name.rpartition(".")[2] in _last_names(linears)}
@@ -181,7 +187,7 @@ class Adaptation:
         if self._naming.tied in self.full.values():
             config["ensure_weight_tying"] = True
         trained = {name: state[name] for name in state if is_adapter(name) or name in self.full}
-        peft_format.write_adapter(out, trained, self._mapper(self._task_type), config, classes, group)
+        peft_format.write_adapter(out, trained, self._mapper(self._task_type), config, classes, group, template)
 
     def _adapted(self, kind: type) -> list[str]:
         return [part for layer, parts in self._layers.values() if isinstance(layer, kind) for part in parts]

@@ -40,6 +40,8 @@ class Naming:
     """The model's name for a classifier's head."""
     optional: Sequence[str] = ()
     """Buffers, which a folder need not have."""
+    config: Mapping[str, Any] | None = None
+    """What replaces the folder's config, if the model is only a part of what that describes."""
 
 
 class Architecture(Protocol):

@@ -29,11 +29,12 @@ from lamella.state.foreign_names import reading_mapper, writing_mapper
 from lamella.state.weights import tied_names
 
 # Entries of a config that say where it came from, and not what the model computes.
-_INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "dtype", "use_cache")
+_INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype", "use_cache")
 
 
 class TransformersCode:
-    def __init__(self, config: Any, name: str) -> None:
+    def __init__(self, config: Any, stored: Mapping[str, Any], name: str) -> None:
+        """`stored` is the config as its file has it, which unlike `config` is the same in every transformers."""
         self._config, self._name = config, name
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
             raise UserError(
@@ -46,8 +47,8 @@ class TransformersCode:
             trial = self._instantiate(torch.float32, "sft", 0)
             self._found = probe(trial, find_blocks(trial).values())
         self.packs = self._found.packs
-        settings = json.loads(config.to_json_string())
-        self.settings = {key: value for key, value in settings.items() if key not in _INCIDENTAL}
+        self._is_part = self._part_config(trial) is not None
+        self.settings = {key: value for key, value in stored.items() if key not in _INCIDENTAL}
 
     @property
     def drawbacks(self) -> list[str]:
@@ -61,6 +62,8 @@ class TransformersCode:
             notes.append("The fused loss is not exact for it, so its own logits are computed, which takes more memory.")
         if getattr(self._config, "output_router_logits", False):
             notes.append("The balancing loss that output_router_logits asks for is not added.")
+        if self._is_part:
+            notes.append("Except in a classifier, only its text model is trained and exported.")
         return notes
 
     def build(self, dtype: torch.dtype, rows: str, classes: int) -> tuple[nn.Module, Naming]:
@@ -81,7 +84,12 @@ class TransformersCode:
             tables=table_names,
             tied=next((names for names in tied_names(inner) if names[0] in table_names), ()),
             optional=[name for name, _ in inner.named_buffers() if any(re.search(each, name) for each in dispensable)],
+            config=self._part_config(inner),
         )
+
+    def _part_config(self, model: Any) -> dict[str, Any] | None:
+        """transformers builds some models that also take images as their text model alone."""
+        return None if type(model.config) is type(self._config) else json.loads(model.config.to_json_string())
 
     def plan(self, model: nn.Module) -> Plan:
         return Plan()

@@ -1,6 +1,7 @@
 """The provider of Hugging Face models."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
@@ -26,8 +27,9 @@ from lamella.loop.tasks.base import Inputs, Task
 from lamella.models.config import FAMILIES
 from lamella.parallel import ParallelModel, Plan
 from lamella.state import export_model, load_weights, model_state, read_weights, resolve_model
+from lamella.state.files import read_json
 from lamella.state.hub import TOKENIZER_FILES
-from lamella.state.peft_format import read_adapter
+from lamella.state.peft_format import TEMPLATE, read_adapter
 from lamella.state.pieces import piece_of
 from lamella.state.weights import weights_fingerprint
 
@@ -44,7 +46,7 @@ class Pretrained(ModelProvider):
         except Exception as error:  # Its validators raise errors of many unrelated types.
             raise UserError(f"transformers cannot read the config of {options.model}: {error}") from error
         self._balancing = set_balancing(self.hugging_face_config, options)
-        self.architecture = _choose_architecture(self.hugging_face_config, options.model)
+        self.architecture = _choose_architecture(self.hugging_face_config, self.folder, options.model)
         self._adapter = read_adapter(options.adapter) if options.adapter else None
         self._lora = Lora.of(options, self._adapter) if options.uses_lora else None
         # Random weights differ between kinds of device, so a checkpoint has to keep them.
@@ -53,6 +55,10 @@ class Pretrained(ModelProvider):
         self.data_options = {"pack": self.architecture.packs}
         if classes := (self._adapter and self._adapter.classes) or _classes(self.hugging_face_config):
             self.default_task, self.data_options = "classify", {"label_names": classes, **self.data_options}
+        elif (self._adapter and self._adapter.task_type == "FEATURE_EXTRACTION") or _has_no_head(
+            self.hugging_face_config
+        ):
+            self.default_task = "embed"
         text = self.hugging_face_config.get_text_config()
         self.vocab_size = text.vocab_size
         self.max_length = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
@@ -68,13 +74,24 @@ class Pretrained(ModelProvider):
             self.learning_rate /= 10
 
     @cached_property
+    def chat_template(self) -> str | None:
+        """The one that takes the place of the model's own, if any."""
+        if choice := getattr(self.options, "chat_template", None):
+            return load_template(choice)
+        if self._adapter and (path := self._adapter.folder / TEMPLATE).is_file():
+            return load_template(str(path))
+        return None
+
+    @cached_property
     def tokenizer(self) -> Any:
         if not any(path for pattern in TOKENIZER_FILES for path in self.folder.glob(pattern)):
             return None
         try:
-            return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
             raise UserError(f"transformers cannot load the tokenizer of {self.options.model}: {error}") from error
+        tokenizer.chat_template = self.chat_template or tokenizer.chat_template
+        return tokenizer
 
     @cached_property
     def _weights_folder(self) -> Path:
@@ -144,25 +161,29 @@ class Pretrained(ModelProvider):
 
     def write_adapter(self, state: Mapping[str, Tensor], folder: Path, group: ProcessGroup | None = None) -> None:
         if self._adaptation:
-            base = str(self.folder.absolute()) if Path(self.options.model).is_dir() else self.options.model
-            self._adaptation.write(folder, state, base, self._classes, group)
+            base = str(self.folder.absolute()) if Path(self.options.model).expanduser().is_dir() else self.options.model
+            self._adaptation.write(folder, state, base, self._classes, self.chat_template, group)
 
     def write_model(self, state: Mapping[str, Tensor], folder: Path, group: ProcessGroup | None = None) -> None:
-        tokenizer = None
-        if template := getattr(self.options, "chat_template", None):
-            tokenizer = self.tokenizer
-            tokenizer.chat_template = load_template(template)
-        settings: dict[str, Any] = {"architectures": [self._naming.class_name], **self._balancing}
+        settings = {**(self._naming.config or {}), "architectures": [self._naming.class_name], **self._balancing}
         if self._classes:
             settings["id2label"] = dict(enumerate(self._classes))
             settings["label2id"] = {name: index for index, name in enumerate(self._classes)}
+            # transformers finds a text's end in a batch by this token, so it must be one that no text ends with.
+            pad, end = (getattr(self.tokenizer, f"{kind}_token_id", None) for kind in ("pad", "eos"))
+            if (
+                getattr(self.hugging_face_config, "pad_token_id", None) is None
+                and pad in range(self.vocab_size or 0)
+                and pad != end
+            ):
+                settings["pad_token_id"] = pad
         export_model(
             folder,
             state,
             self._naming.writer,
             source=self.folder,
             config=settings,
-            tokenizer=tokenizer,
+            tokenizer=self.tokenizer if self.chat_template else None,
             transform=self._adaptation.merged if self._adaptation else None,
             group=group,
         )
@@ -187,7 +208,7 @@ class Pretrained(ModelProvider):
         return identity
 
 
-def _choose_architecture(config: Any, name: str) -> Architecture:
+def _choose_architecture(config: Any, folder: Path, name: str) -> Architecture:
     notes = []
     if config.model_type in FAMILIES:
         try:
@@ -198,7 +219,7 @@ def _choose_architecture(config: Any, name: str) -> Architecture:
         TransformersCode,
     )  # It imports transformers' modelling code, which takes seconds.
 
-    architecture = TransformersCode(config, name)
+    architecture = TransformersCode(config, read_json(folder / "config.json"), name)
     if (notes := notes + architecture.drawbacks) and os.environ.get("RANK", "0") == "0":
         warnings.warn(" ".join([f"{name} runs on transformers' own code.", *notes]), stacklevel=1)
     return architecture
@@ -207,6 +228,11 @@ def _choose_architecture(config: Any, name: str) -> Architecture:
 def _classes(config: Any) -> list[str]:
     is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
     return [name for _, name in sorted(config.id2label.items())] if is_classifier else []
+
+
+def _has_no_head(config: Any) -> bool:
+    """As `LlamaModel`, but not `GPT2LMHeadModel`."""
+    return any(name.endswith("Model") and not re.search("Head|Causal", name) for name in config.architectures or ())
 
 
 def _fill(state: Mapping[str, Tensor], values: Iterable[tuple[str, Tensor]]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lamella.loop.borrowing import borrowed_generators
 from lamella.loop.config import PlanConfig
 from lamella.loop.job import Job
 from lamella.loop.memory.hardware import describe_hardware
@@ -21,6 +22,11 @@ _DEFAULT_SEQ_LEN = 2048
 def plan(model: Any, **options: Any) -> dict[str, Any]:
     """The plan that a `Trainer` with these options would choose. With `devices`, also the best layouts that fit."""
     job = Job(PlanConfig, {"model": model, **options})
+    with borrowed_generators(), job.sparing_module():
+        return _forecast(job)
+
+
+def _forecast(job: Job[PlanConfig]) -> dict[str, Any]:
     config = job.config
     # With --memory the plan is for a GPU of that size, whether or not there is one here.
     on_gpu = config.device == "cuda" or (config.device == "auto" and bool(config.memory or torch.cuda.is_available()))

@@ -83,7 +83,7 @@ class Journal:
         if self._skipped_in_a_row >= self._patience:
             raise UserError(
                 f"The gradient was not finite in {self._patience} steps in a row, up to step {pending.step}. They "
-                "were skipped, and the last checkpoint is intact. Lower --lr, or look for bad values in the data."
+                "were skipped, so they did no harm. Lower --lr, or look for bad values in the data."
             )
 
 

@@ -1,6 +1,5 @@
 """What a model is asked to do with a batch."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from lamella.data.options import Task as RowKind
 from lamella.errors import UserError
 from lamella.loop.metrics import Metric
+from lamella.loop.tasks.arguments import match_arguments
 
 if TYPE_CHECKING:
     from lamella.loop.engine import Engine
@@ -74,21 +74,12 @@ class Task:
     def inputs(self, model: nn.Module, batch: Any, state: dict[str, Any]) -> Inputs:
         """By default: the whole batch if `forward` names `batch`, or else the entries that it names.
 
-        If these leave its first argument open, that gets the batch's first entry. Floats take the model's dtype.
+        If these leave its first argument open, that gets the batch's first entry. A tuple fills the arguments that
+        have no default. Floats take the model's dtype.
         """
-        names = list(inspect.signature(type(model).forward).parameters)
         dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
         dtype = min(dtypes, key=lambda each: each.itemsize, default=torch.float32)
-        batch = _cast_floats(batch, dtype)
-        if "batch" in names or isinstance(batch, Tensor):
-            return Inputs((batch,))
-        if not isinstance(batch, Mapping):
-            return Inputs((batch[0],))
-        named = {name: value for name, value in batch.items() if name in names}
-        first = next(iter(batch))
-        if first in named or names[1] in named:
-            return Inputs(kwargs=named)
-        return Inputs((batch[first],), named)
+        return Inputs(*match_arguments(model, _cast_floats(batch, dtype)))
 
     def loss(self, outputs: Any, batch: Any, state: dict[str, Any]) -> Loss:
         raise NotImplementedError(f"{type(self).__name__} must define loss(outputs, batch, state).")

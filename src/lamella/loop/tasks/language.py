@@ -62,7 +62,8 @@ class LanguageModelling(Task):
 
     def join(self, pieces: list[dict[str, Any]]) -> dict[str, Any]:
         values = [value for piece in sorted(pieces, key=lambda piece: piece["offset"]) for value in piece["values"]]
-        return {"row": pieces[0]["row"], "log_prob": sum(values), "targets": len(values), "token_log_probs": values}
+        log_prob = sum(values) if values else None  # 0 would be the best score of all
+        return {"row": pieces[0]["row"], "log_prob": log_prob, "targets": len(values), "token_log_probs": values}
 
     def sample(self, engine: "Engine", dataset: Any, count: int) -> list[dict[str, str]]:
         return sample_replies(engine, dataset, count)

@@ -1,0 +1,39 @@
+"""What a job uses of its caller's, and gives back as it found it."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+
+@contextmanager
+def borrowed_generators() -> Iterator[None]:
+    """A job seeds the global generators. Left so, they would give the caller the same numbers after every job."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        else:  # Reading their state would start CUDA. Until it starts, they have only a seed.
+            stack.callback(torch.cuda.manual_seed_all, torch.initial_seed())
+        yield
+
+
+@contextmanager
+def borrowed_model(model: nn.Module) -> Iterator[None]:
+    """Afterwards the model has its modes and gradients back, and its tensors in their own dtype and place."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(object.__setattr__, module, "__class__", type(module))  # fp8 changes it
+            stack.callback(setattr, module, "training", module.training)
+            stack.callback(module._buffers.update, dict(module._buffers.items()))
+        for parameter in model.parameters():
+            if not nn.parameter.is_lazy(parameter):
+                stack.callback(setattr, parameter, "grad", parameter.grad)
+                stack.callback(setattr, parameter, "data", parameter.data)
+                parameter.grad = None
+        yield
