@@ -53,6 +53,7 @@ def run_ours(case, folder, profile):
         more["planned_gib"] = trainer.engine.memory.peak_bytes / 2**30
         with torch.compiler.set_stance("fail_on_recompile"):
             list(islice(steps, case.warm_steps + case.timed_steps - 1))
+        more["graph_replays"] = trainer.engine.graphs.replays if trainer.engine.graphs else 0
         if profile:
             more["profile"] = kernel_times(lambda: next(steps))
     return records[: case.warm_steps + case.timed_steps], more
@@ -100,6 +101,7 @@ def measure(who, case, profile=False):
             ours = who == "lamella"
             records, more = run_ours(case, Path(folder), profile) if ours else run_peer(who, case, Path(folder))
         peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else 0
+        peak = max(peak, records[-1].get("peak_bytes", 0)) if peak else 0  # which counts CUDA graphs too
         rate = statistics.median(record["tokens_per_s"] for record in records[case.warm_steps :])
         return {"rate": rate, "gib": peak / 2**30, "loss": records[0]["loss"], "norm": records[0]["grad_norm"], **more}
     except Exception:

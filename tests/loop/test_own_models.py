@@ -152,7 +152,7 @@ def test_the_callers_random_numbers_go_on_where_they_were(tmp_path, device):
         return torch.rand(1).item(), torch.rand(1, device=device).item(), random.random(), np.random.rand()
 
     expected = draws(lambda: None)
-    assert draws(regression(tmp_path, steps=1, device=device, compile=False).fit) == expected
+    assert draws(regression(tmp_path, task=loss, steps=1, device=device, compile=False).fit) == expected
     assert draws(lambda: lamella.evaluate(network, points(), loss, quiet=True, device=device)) == expected
 
 
@@ -183,7 +183,7 @@ def test_a_modules_extra_state_is_resumed(tmp_path):
 def test_a_skipped_step_leaves_the_running_statistics_as_they_were(tmp_path, device):
     model, rows, means = noisy_network(), points(15), []
     rows[4]["x"] = torch.full((3,), torch.nan)
-    trainer = regression(tmp_path, model=model, data=rows, steps=6, device=device, compile=False)
+    trainer = regression(tmp_path, model=model, data=rows, task=loss, steps=6, device=device, compile=False)
     for kind in (events.StepStarted, events.StepEnded):
         trainer.on(kind, lambda _: means.append(model[1].running_mean.clone()))
     trainer.fit()

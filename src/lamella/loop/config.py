@@ -237,6 +237,8 @@ class UpdateConfig(Options):
     """Passes over the gradient between blocks, such as [{name: clip, max_norm: 1}]."""
     compile: bool | None = None
     """Compile the blocks. By default on a GPU only."""
+    cuda_graphs: bool = True
+    """Replay quick blocks as CUDA graphs where that is possible, so that the GPU does not wait for the host."""
 
     def moment_dtype(self, parameters: str) -> str:
         if self.state_dtype != "auto":

@@ -1,6 +1,7 @@
 """A model on its ranks, with its task: the one way in which a batch is run, for training, evaluation or inference."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,6 +15,7 @@ from lamella.loop.adjoints import BlockRuntime
 from lamella.loop.balancing import Balancing
 from lamella.loop.batches import Feed, Share, longest_row
 from lamella.loop.config import JobConfig
+from lamella.loop.graphing import graph_blocks
 from lamella.loop.job import Job
 from lamella.loop.memory.hardware import avoid_fragmentation, describe_hardware
 from lamella.loop.memory.planning import describe_work, require_fit
@@ -51,16 +53,20 @@ class Engine:
         self.memory.prepare(model, work.footprint)
 
         compiled = getattr(self.config, "compile", False)
+        if compiled is None:
+            compiled = on_gpu and not self.memory.tile_tokens  # Tiles are a loop that the compiler cannot see into.
         self.blocks = BlockRuntime(
             blocks,
             self.memory.policies,
             job.object("passes"),
-            # Tiles are a loop that the compiler cannot see into.
-            compile=on_gpu and not self.memory.tile_tokens if compiled is None else compiled,
+            compile=compiled,
             seed=self.config.seed,
             mesh=mesh,
         )
+        ours = isinstance(job.object("model"), str | os.PathLike)
+        self.graphs = graph_blocks(model, self.config, self.memory) if on_gpu and compiled and ours else None
         if stack is not None:
+            stack.callback(self.release_graphs)
             stack.callback(self.blocks.remove)
             stack.enter_context(self.memory.recomputing_mlps([model.get_submodule(name) for name in blocks]))
         self.model = ParallelModel(
@@ -77,6 +83,11 @@ class Engine:
             if not stage.training:  # Otherwise the parts that its author has put in eval mode stay so.
                 stage.train()
         self.task.start(self, job.datasets)
+
+    def release_graphs(self) -> None:
+        """Free the memory that CUDA graphs hold. The next steps record them again."""
+        if self.graphs is not None:
+            self.graphs.release()
 
     def feed(self, dataset: Any, *, shuffle: bool, drop_last: bool = False) -> Feed:
         lengths = getattr(dataset, "lengths", None)

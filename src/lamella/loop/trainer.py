@@ -97,6 +97,7 @@ class Trainer:
     @contextmanager
     def released(self) -> Iterator[None]:
         """Between two steps, move the model and the optimizer off the GPU for the length of a `with` block."""
+        self.engine.release_graphs()
         getattr(self.optimizer, "release_buffers", lambda: None)()
         tensors: list[Any] = [parameter for _, parameter in self.engine.model.named_parameters()]
         tensors += [buffer for stage in self.engine.model.stages for buffer in stage.buffers()]

@@ -76,6 +76,10 @@ class Decoder(nn.Module):
             positions, packed = torch.arange(length, device=inputs.device).expand(rows, length), False
         cos, sin = self.rope(positions)
         x = inputs if self.embed is None else self.embed(inputs)
-        for block in self.blocks.values():
-            x = block(x, cos, sin, positions if packed else None, balance)
+        x = self._run_blocks(x, cos, sin, positions if packed else None, balance)
         return x if self.head is None else self.head(self.norm(x), **head_inputs)
+
+    def _run_blocks(self, x: Tensor, *others: Tensor | None) -> Tensor:
+        for block in self.blocks.values():
+            x = block(x, *others)
+        return x

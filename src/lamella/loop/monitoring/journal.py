@@ -71,7 +71,7 @@ class Journal:
         norm = math.hypot(*norms)
         speed = results["tokens"] / pending.numbers.seconds_since(pending.started)
         record = {"step": pending.step, "loss": results["loss"], "grad_norm": norm, "lr": pending.lr}
-        record |= {"tokens_per_s": speed, "peak_bytes": _peak_bytes(self._device), **results, **pending.more, **more}
+        record |= {"tokens_per_s": speed, "peak_bytes": self._peak_bytes(), **results, **pending.more, **more}
         if self._mfu_per_token_per_s:
             record["mfu"] = speed * self._mfu_per_token_per_s
         if len(norms) > 1 and (pending.step - 1) % self._map_every == 0:
@@ -86,8 +86,9 @@ class Journal:
                 "were skipped, so they did no harm. Lower --lr, or look for bad values in the data."
             )
 
-
-def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return psutil.Process().memory_info().rss
+    def _peak_bytes(self) -> int:
+        if self._device.type != "cuda":
+            return psutil.Process().memory_info().rss
+        # The memory of a CUDA graph counts as reserved, not as allocated.
+        reserved = torch.cuda.memory_reserved(self._device) if self._engine.graphs else 0
+        return max(torch.cuda.max_memory_allocated(self._device), reserved)
