@@ -87,7 +87,7 @@ def describe_commands():
 
 
 def public_api():
-    with mock.patch.dict(os.environ, COLUMNS="200"):
+    with mock.patch.dict(os.environ, COLUMNS="80"):  # A wider help has several columns.
         commands = list(describe_commands())
     return [*describe_module("lamella", lamella), *describe_module("lamella.cli", lamella.cli), *commands]
 

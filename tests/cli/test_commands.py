@@ -135,6 +135,8 @@ MISTAKES = {
     f"{TRAIN} --parallel tp=3": ["tp=3", "nearest"],
     f"{TRAIN} --pipeline-schedule fast": ["fast", "1f1b"],
     f"{TRAIN} --samples 1": ["--eval-data"],
+    f"{TRAIN} --data broken.jsonl": ["--data is given twice"],
+    f"{TRAIN} --columns text=a text=b": ["text is given twice"],
     "train misspelt.yaml": ["'stepz'", "'steps'"],
     "train unsafe.yaml": ["unsafe.yaml", "plain YAML"],
     "train absent.yaml": ["absent.yaml"],

@@ -214,3 +214,13 @@ def test_mixing_reaches_the_shares_and_leaves_no_row_out(tokenizer):
         rows_of(sources, tokenizer, mix=[1])
     with pytest.raises(UserError, match="times the data"):
         rows_of(sources, tokenizer, mix=[1, 1e6])
+
+
+def test_held_out_rows_stay_held_out_when_others_are_dropped_or_appended(tokenizer):
+    def held(count, seq_len=64):
+        rows = [{"prompt": "x" * (40 if row % 7 == 0 else 3), "completion": "y"} for row in range(count)]
+        batch = whole_batch(prepared(rows, tokenizer, eval_fraction=0.1, seq_len=seq_len).eval)
+        return set(batch["example"].unique().tolist()) - {-1}
+
+    assert held(300, seq_len=16) == {row for row in held(300) if row % 7}
+    assert len(held(300) & held(310)) >= 28

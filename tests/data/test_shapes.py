@@ -4,6 +4,7 @@ import pytest
 
 from lamella import UserError
 from lamella.data import DataOptions
+from lamella.data.messages import read_messages
 from tests.data.helpers import assistant, chat, examples, learned, merging_tokenizer, prepared, rows_of, user
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -226,3 +227,52 @@ def test_classes(tokenizer):
 def test_embedding_examples(row, tokenizer):
     (example,) = examples([row], tokenizer, task="embed")
     assert [tokenizer.decode(each["input_ids"]) for each in (example, *example["others"])] == ["a", "p", "n", "m"]
+
+
+@pytest.mark.parametrize("column", ["input", "output"])
+def test_beside_an_instruction_a_string_of_messages_stays_text(column, tokenizer):
+    quoted = '[{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]'
+    row = {"instruction": "Q", "output": "A"} | {column: quoted}
+    expected = chat(f"Q\n\n{quoted}", "A") if column == "input" else chat("Q", quoted)
+    assert examples([row], tokenizer) == examples([expected], tokenizer)
+
+
+@pytest.mark.parametrize("mark", [{"train": False}, {"training": False}, {"loss": False}, {"masked": True}])
+def test_a_reply_can_be_marked_as_context(mark, tokenizer):
+    row = {"messages": [user("Q1"), assistant("bad", **mark), user("Q2"), assistant("good", train=True)]}
+    assert learned(examples([row], tokenizer)[0], tokenizer) == ["good<|end|>"]
+
+
+def test_other_spellings_of_arguments_and_reasoning():
+    calls = [{"name": "f", key: {"city": "Rome"}} for key in ("args", "input")]
+    (message,) = read_messages([assistant([{"text": "hm", "thought": True}, {"text": "A"}], tool_calls=calls)], "it")
+    assert [call["function"]["arguments"] for call in message["tool_calls"]] == [{"city": "Rome"}] * 2
+    assert (message["content"], message["reasoning"]) == ("A", "hm")
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        (chat("Q", "old") | {"better": "new"}, {"columns": ["output=better"]}, "gives it output"),
+        ({"q": "Q", "a": None, "text": "other"}, {"columns": ["instruction=q", "output=a"]}, "gives it instruction"),
+        ({"user": "Q", "chosen": "Yes", "rejected": "No"}, {"task": "dpo"}, "--columns prompt="),
+    ],
+)
+def test_a_row_is_not_learned_without_the_column_that_matters(row, settings, message, tokenizer):
+    with pytest.raises(UserError, match=message):
+        examples([row], tokenizer, **settings)
+
+
+def test_likely_mistakes_get_a_warning(tokenizer):
+    def said(row, **settings):
+        return " ".join(rows_of([row], tokenizer, **settings).report.warnings)
+
+    pair = {"prompt": "Q", "chosen": "A", "rejected": "B"}
+    assert "without the model's chat template" in said(pair, task="dpo")
+    assert not said(pair, task="dpo", columns=["instruction=prompt"])
+    assert not said({"prompt": "<|start|>Q", "completion": "A"})
+    assert "same reply" in said(pair | {"rejected": "A"}, task="dpo")
+    thoughtful = chat("Q", "<think>hm</think>A")
+    assert not said(thoughtful)
+    tokenizer.chat_template = tokenizer.chat_template.replace(".content", ".content.split('</think>')[-1]")
+    assert "text before </think>" in said(thoughtful)

@@ -55,6 +55,16 @@ def test_a_base_whose_config_has_changed_is_refused(files):
         export_run(files / "run", files / "out")
 
 
+@pytest.mark.filterwarnings("ignore:.*runs on transformers' own code")
+def test_so_is_one_whose_config_has_lost_an_entry(files):
+    tiny_model(files / "base", "gpt_neox", head_dim=8, use_parallel_residual=False)
+    chat(files, files / "run", steps=1).fit()
+    config = files / "base/config.json"
+    config.write_text(config.read_text().replace('"use_parallel_residual": false,', ""))
+    with pytest.raises(lamella.UserError, match="use_parallel_residual was False"):
+        export_run(files / "run", files / "out")
+
+
 def test_an_export_neither_mixes_with_nor_replaces_another_runs_result(files):
     chat(files, files / "plain", steps=1).fit()
     chat(files, files / "lora", steps=1, lora_rank=2, lora_targets=["all-linear"]).fit()

@@ -274,10 +274,60 @@ class Unsavable(Counting):
         ({"data": points(4), "drop_last": True}, "make no batch of 5"),
         ({"model": lambda: nn.LazyLinear(1)}, "Run it once"),
         ({"model": lambda: Wrapper(network(), nn.Tanh())}, "names no arguments"),
-        ({"model": Unsavable}, "cannot hold modules/"),
+        ({"model": Unsavable}, "cannot hold Unsavable.get_extra_state"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_first_step(tmp_path, changes, remedy):
     with pytest.raises(lamella.UserError, match=remedy):
         regression(tmp_path, **changes).fit()
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+class Merging(nn.Linear):
+    """Folds its change into its weight for evaluation, as loralib's layers do."""
+
+    def __init__(self):
+        super().__init__(3, 1)
+        self.change, self.merged = nn.Parameter(torch.ones(1, 3)), False
+
+    def train(self, mode=True):
+        self.weight.data += (self.merged - (not mode)) * -self.change.data
+        self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return F.linear(x, self.weight if self.merged else self.weight + self.change, self.bias)
+
+
+def test_a_module_that_overrides_train_comes_back_from_evaluation(tmp_path):
+    model = Merging()
+    lamella.evaluate(model, points(), loss, dtype="bfloat16", **QUIET)
+    assert not model.merged
+    assert_follows_sgd(model, tmp_path, eval_data=points())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "error:The model cannot be traced")
+def test_a_scripted_part_is_planned_evaluated_and_trained(tmp_path):
+    model = nn.Sequential(torch.jit.script(nn.Linear(3, 4)), nn.Linear(4, 1))
+    batch = default_collate(points())
+    expected = F.mse_loss(model(batch["x"]), batch["y"]).item()
+    assert lamella.evaluate(model, points(), loss, **QUIET)["loss"] == pytest.approx(expected)
+    before = model[0].weight.clone()
+    regression(tmp_path, model=model).fit()
+    assert not torch.equal(model[0].weight, before)
+
+
+class Growing(Counting):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", None)
+
+    def forward(self, x):
+        self.last = torch.ones(self.calls)
+        return super().forward(x)
+
+
+def test_ranks_that_fit_starts_give_back_extra_state_and_new_buffers(tmp_path):
+    model = Growing()
+    regression(tmp_path, model=model, steps=3, batch_size=4, parallel="dp=2").fit()
+    assert (model.calls, model.last.tolist()) == (3, [1, 1])

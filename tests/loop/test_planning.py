@@ -254,3 +254,12 @@ def test_only_recomputed_blocks_recompute_their_mlp_and_only_during_the_run(tmp_
         during = {block.mlp.recompute for _ in trainer.steps() for block in model.blocks.values()}
         assert during == {policy == "recompute"}
         assert not any(block.mlp.recompute for block in model.blocks.values())
+
+
+def test_a_plan_says_what_it_assumes_and_refuses_devices_that_it_cannot_use(tmp_path):
+    folder = shape(tmp_path, "8b")
+    alone, shared = (lamella.plan(folder, device="cpu", parallel=layout) for layout in ("", "dp=4"))
+    assert alone["seq_len"] == 2048
+    assert shared["budget_bytes"] < alone["budget_bytes"] / 2
+    with pytest.raises(lamella.UserError, match="fewer --devices"):
+        lamella.plan(folder, batch_size=1, devices=4099, memory="80GiB")

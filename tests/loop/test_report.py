@@ -183,3 +183,11 @@ def test_the_report_does_not_import_torch():
         [sys.executable, "-c", "import sys, lamella.loop.monitoring.report; sys.exit('torch' in sys.modules)"],
         check=True,
     )
+
+
+def test_the_evaluation_before_training_is_step_0(tmp_path):
+    first = {"step": 1, "loss": 3.0, "initial_eval_loss": 4.0, "initial_samples": [{"prompt": "Q", "reply": "before"}]}
+    path = write_report(make_run(tmp_path / "run", [first, {"step": 2, "loss": 2.0, "eval_loss": 2.5}]))
+    assert {0: 4.0, 2: 2.5} in Page(path).lines("Loss").values()
+    assert list(Page(path).charts()) == ["Loss"]
+    assert "before" in path.read_text()

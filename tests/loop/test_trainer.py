@@ -188,7 +188,7 @@ def test_each_source_has_its_own_loss(model, tmp_path):
     sources = [write_jsonl(tmp_path / "a.jsonl", chat_rows(6)), write_jsonl(tmp_path / "b.jsonl", uneven_rows())]
     together = lamella.evaluate(model, sources, quiet=True, device="cpu")
     for source in sources:
-        assert together[f"loss/{source}"] == pytest.approx(
+        assert together[f"loss/{source.name}"] == pytest.approx(
             lamella.evaluate(model, source, quiet=True, device="cpu")["loss"]
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import nn
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -24,6 +25,9 @@ def _members(module: nn.Module, prefix: str, accept: Callable[[nn.Module], bool]
 
 
 def has_forward(module: nn.Module) -> bool:
+    """Whether it has one that can be taken over, which that of a TorchScript module cannot."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 

@@ -59,8 +59,9 @@ def trace_footprint(model: nn.Module, blocks: Sequence[str], args: Any, kwargs: 
     It raises whatever the model raises if it needs its tensors' values.
     """
     args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
-    with _stand_ins(model) as resident:
-        tracer = _Tracer(resident)
+    held = [*model.named_parameters(), *model.named_buffers()]
+    with _stand_ins(model) as stand_ins:
+        tracer = _Tracer(resident=list(stand_ins.values()))
         for module in model.modules():
             # In training it refuses a single row. It keeps its input either way.
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
@@ -70,16 +71,19 @@ def trace_footprint(model: nn.Module, blocks: Sequence[str], args: Any, kwargs: 
             block.register_forward_pre_hook(tracer.enter(name), with_kwargs=True)
             block.register_forward_hook(tracer.leave)
         with torch.enable_grad(), saved_tensors_hooks(tracer.save, lambda nothing: nothing), tracer:
-            outputs = model(*args, **kwargs)
+            outputs = torch.func.functional_call(model, {name: stand_ins[id(t)] for name, t in held}, args, kwargs)
     # A loss of the usual kind makes a copy of the outputs, and a gradient for each of the two.
     outside = tracer.outside.footprint(more_working=3 * sum(tensor.nbytes for tensor in _tensors(outputs)))
     return ModelFootprint([tracer.blocks.get(name, _Tally()).footprint() for name in blocks], outside)
 
 
 @contextmanager
-def _stand_ins(model: nn.Module) -> Iterator[list[Tensor]]:
-    """Give each module a copy of its attributes, so that what it caches or counts is dropped. Yields the tensors."""
-    modules = list(model.modules())
+def _stand_ins(model: nn.Module) -> Iterator[dict[int, Tensor]]:
+    """Give each module a copy of its attributes, so that what it caches or counts is dropped.
+
+    Yields the tensors' stand-ins, by the `id` of each original.
+    """
+    modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
     held = [*model.parameters(), *model.buffers()]
     loose = [value for module in modules for value in vars(module).values() if isinstance(value, Tensor)]
     # A scalar on the host may be read, and goes with tensors on any device.
@@ -95,7 +99,7 @@ def _stand_ins(model: nn.Module) -> Iterator[list[Tensor]]:
                     del hooks[key]
             stack.callback(object.__setattr__, module, "__dict__", vars(module))
             object.__setattr__(module, "__dict__", own)
-        yield list(tensors.values())
+        yield tensors
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

@@ -55,9 +55,13 @@ class Invocation:
 
     def _given(self, fields: Mapping[str, FieldInfo], arguments: Sequence[str]) -> dict[str, Any]:
         """The values of the flags that were given."""
-        for written in (argument.partition("=")[0] for argument in arguments if argument.startswith("--")):
-            if (ours := KNOWN_ELSEWHERE_AS.get(written[2:].replace("-", "_"), "")) in fields:
-                raise UserError(f"There is no option {written}. Did you mean {flag(ours)}?")
+        written = [each[2:].partition("=")[0].replace("-", "_") for each in arguments if each.startswith("--")]
+        for name in written:
+            if (ours := KNOWN_ELSEWHERE_AS.get(name, "")) in fields:
+                raise UserError(f"There is no option {flag(name)}. Did you mean {flag(ours)}?")
+            # Of a repeated flag the last one wins, which would lose a part of a list.
+            if written.count(name) > 1 and name in fields and _is_list(name, fields[name]):
+                raise UserError(f"{flag(name)} is given twice. Give it once, with all its values.")
         groups = [
             (title, dataclasses.make_dataclass("Flags", [_flag(name, fields[name]) for name in names]))
             for title, names in sections(fields).items()
@@ -92,7 +96,7 @@ def _flag(name: str, field: FieldInfo) -> tuple[str, Any, Any]:
     kind: Any = str
     if bool in parts:
         kind = bool
-    elif name not in _STRUCTURED and (list in parts or tuple in parts):
+    elif _is_list(name, field):
         kind, metavar = list[str], f"{metavar}..."
     hint = "(required)" if field.is_required() else f"(default: {field.default})" if field.default else ""
     shown = "{" + ",".join(choices) + "}" if choices else metavar
@@ -103,6 +107,10 @@ def _flag(name: str, field: FieldInfo) -> tuple[str, Any, Any]:
         metavar=None if kind is bool else shown,
     )
     return name, Annotated[kind | None, tyro.conf.DisallowNone, spec], dataclasses.field(default=None)
+
+
+def _is_list(name: str, field: FieldInfo) -> bool:
+    return name not in _STRUCTURED and any(part in (list, tuple) for part in _parts(field.annotation))
 
 
 def _parts(annotation: Any) -> list[Any]:

@@ -11,7 +11,9 @@ from lamella.loop.memory.planning import gib
 
 def show_plan(plan: Mapping[str, Any]) -> None:
     console = Console(markup=False, highlight=False)
-    console.print(f"Layout: {plan['parallel']}\n{plan['summary']}", soft_wrap=True)
+    console.print(
+        f"Layout: {plan['parallel']}, for rows of {plan['seq_len']:,} tokens\n{plan['summary']}", soft_wrap=True
+    )
     sizes = plan["breakdown"] | {"peak on a device": plan["peak_bytes"], "in host memory": plan["host_bytes"]}
     for name, size in sizes.items():
         console.print(f"  {name:<18}{gib(size):>12}")

@@ -178,6 +178,10 @@ class Template:
         if chat.tools and not self.shows_tools:
             self.notes["rows have tools, which the chat template does not show"] += 1
         text = self._render(Chat(messages, chat.tools, chat.template_options))
+        # Templates drop the reasoning of earlier turns by design, but some drop that of the last one too.
+        thought, closed, _ = chat.messages[-1]["content"].rpartition("</think>")
+        if closed and learn[-1] and thought.rpartition("<think>")[2].strip() not in text:
+            self.notes["replies have text before </think>, which the chat template removes, so it is not learned"] += 1
         if not any(learn):
             return text, []
 

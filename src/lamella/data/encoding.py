@@ -19,6 +19,7 @@ LEARNED = np.uint32(2**31)  # the bit of a stored token that makes it a target
 ID_BITS = np.uint32(2**31 - 1)
 NO_TARGET = 2**31 - 1
 _EMPTY_REPLY = "rows have an empty reply, which teaches the model to say nothing"
+_NO_TEMPLATE = "prompts are plain text, without the model's chat template; for a chat, add --columns instruction=prompt"
 
 DOCUMENT = np.dtype(
     [
@@ -78,6 +79,8 @@ class Encoder:
             draft = Draft(document, text, [(start, len(text))] if start else None)
             if start == len(text) > 0:
                 self.notes[_EMPTY_REPLY] += 1
+            if start and self.tokenizer.chat_template and not self.control.search(text, 0, start):
+                self.notes[_NO_TEMPLATE] += 1
         try:
             draft.text.encode()
         except UnicodeEncodeError as error:

@@ -18,6 +18,7 @@ _ROLES = {
 }
 # Templates disagree on the name, so a message gets all of them.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_LEARN_KEYS = ("train", "training", "loss")
 _MEDIA = {"image": "images", "audio": "audio clips", "video": "videos", "file": "files"}
 
 
@@ -91,7 +92,8 @@ def _message(raw: Any, what: str) -> Message:
         raise BadRow(f"{what} has the weight {weight!r}; use 1 to learn a reply and 0 to leave it out")
 
     message: Message = {key: given[key] for key in ("name", "tool_call_id") if key in given}
-    message |= {"role": role, "learn": role == "assistant" and weight == 1}
+    left_out = weight == 0 or given.get("masked") is True or any(given.get(key) is False for key in _LEARN_KEYS)
+    message |= {"role": role, "learn": role == "assistant" and not left_out}
     message["content"] = "" if content is None else as_text(content, f"the content of {what}")
     if reasoning:
         message |= dict.fromkeys(REASONING_KEYS, as_text(reasoning, f"the reasoning of {what}"))
@@ -111,6 +113,7 @@ def _join_parts(parts: list[Any], what: str) -> tuple[str, str]:
     for part in parts:
         part = part if isinstance(part, Mapping) else {"text": part}
         kind = str(part.get("type") or ("text" if "text" in part else next(iter(part), "empty"))).lower()
+        kind = "thinking" if part.get("thought") is True else kind
         if kind in ("text", "input_text", "output_text"):
             text += as_text(part.get("text"), f"a text part of {what}")
         elif kind in REASONING_KEYS:
@@ -126,7 +129,7 @@ def _call(raw: Any, what: str) -> dict[str, Any]:
     function = raw.get("function", raw) if isinstance(raw, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise BadRow(f"a tool call in {what} has no function name")
-    arguments = function.get("arguments") or function.get("parameters") or {}
+    arguments: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
     arguments = structured(arguments, f"the arguments of a tool call in {what}")
     if not isinstance(arguments, Mapping):
         raise BadRow(f"the arguments of a tool call in {what} must be an object, not {arguments!r:.60}")

@@ -47,6 +47,8 @@ class DataOptions(BaseModel):
             field, _, column = pair.partition("=")
             if field not in FIELDS or not column:
                 raise ValueError(f"{pair!r} is not FIELD=COLUMN, where FIELD is one of {', '.join(FIELDS)}")
+        if twice := [field for field in FIELDS if sum(pair.startswith(f"{field}=") for pair in pairs) > 1]:
+            raise ValueError(f"{twice[0]} is given twice")
         return pairs
 
     @field_validator("encoding")

@@ -10,7 +10,10 @@ _SORTED_BATCHES = 64
 
 
 def permutation(count: int, *seed: int) -> np.ndarray:
-    """A shuffle of `range(count)` that stays the same across NumPy releases, which `Generator`'s need not."""
+    """A shuffle of `range(count)` that stays the same across NumPy releases, which `Generator`'s need not.
+
+    A larger count leaves the earlier numbers in their order.
+    """
     bits = np.random.PCG64([part % 2**64 for part in seed])
     return np.argsort(bits.random_raw(count), kind="stable")
 

@@ -225,7 +225,7 @@ def _select(store: Store, recipe: _Recipe) -> tuple[np.ndarray, np.ndarray, Sour
         documents = selection.cut_ends(documents, recipe.eval_fraction)[recipe.held_out]
         truncated = documents["example"][:0]
     else:
-        chosen = selection.hold_out(documents, recipe.eval_fraction) == recipe.held_out
+        chosen = selection.hold_out(documents, recipe.eval_fraction, summary.rows) == recipe.held_out
         report.held_out = len(selection.example_starts(documents[~chosen]))
         truncated = np.unique(documents["example"][cut & chosen])
         report.truncated = len(truncated)

@@ -25,11 +25,16 @@ def _spread(per_example: np.ndarray, documents: np.ndarray) -> np.ndarray:
     return per_example[np.cumsum(documents["part"] == 0) - 1]
 
 
-def hold_out(documents: np.ndarray, fraction: float) -> np.ndarray:
-    """Which documents are held out. The seed has no say, so that runs with different seeds can be compared."""
-    count = len(example_starts(documents))
-    held = min(max(round(fraction * count), 1), count - 1) if fraction else 0
-    return _spread(permutation(count, 0) < held, documents)
+def hold_out(documents: np.ndarray, fraction: float, rows: int) -> np.ndarray:
+    """Which documents are held out, of a source that had `rows` before any was dropped.
+
+    It goes by a row's number alone, so runs with other seeds or lengths, or more rows at the end, can be compared.
+    """
+    if not fraction:
+        return np.zeros(len(documents), bool)
+    places = np.argsort(permutation(rows, 0))[documents["example"]]
+    # Neither side is left empty, unless there is only one example.
+    return places < min(max(round(fraction * rows), places.min() + 1), places.max())
 
 
 def is_few_texts(documents: np.ndarray, fraction: float, seq_len: int) -> bool:

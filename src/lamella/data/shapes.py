@@ -58,9 +58,15 @@ def _is_chat(value: Any) -> bool:
     )
 
 
+def _holds_turns(fields: Fields, name: str) -> bool:
+    """Beside an instruction, a string that looks like messages is what the instruction is about, or asks for."""
+    is_quoted = name in ("input", "output") and "instruction" in fields and isinstance(fields[name], str)
+    return not is_quoted and _is_chat(fields[name])
+
+
 def _turns(fields: Fields, name: str, role: str) -> list[Message]:
-    value = fields[name]
-    return read_messages(value if _is_chat(value) else [{"role": role, "content": value}], repr(name))
+    turns = fields[name] if _holds_turns(fields, name) else [{"role": role, "content": fields[name]}]
+    return read_messages(turns, repr(name))
 
 
 def _chat(fields: Fields, context: list[Message], rest: list[Message]) -> Chat:
@@ -77,7 +83,7 @@ def _chat(fields: Fields, context: list[Message], rest: list[Message]) -> Chat:
 def _question(fields: Fields) -> list[Message]:
     """The turns that lead up to a reply, from whichever columns hold them."""
     for name in ("messages", "prompt", "input"):
-        if name in fields and (name == "messages" or _is_chat(fields[name])):
+        if name in fields and (name == "messages" or _holds_turns(fields, name)):
             return read_messages(fields[name], repr(name))
     turns = []
     for pair in as_list(fields.get("history") or [], "'history'"):
@@ -124,10 +130,17 @@ def _pair(fields: Fields) -> list[Document]:
     return [_chat(fields, _lead_in(fields, turns) + turns[:split], turns[split:]) for turns in (chosen, rejected)]
 
 
+def _preference(fields: Fields) -> list[Document]:
+    documents = _pair(fields)
+    if isinstance(documents[0], Text) and not documents[0].learn_from:
+        raise BadRow("the pair has no prompt, and its replies share no start; name its column with --columns prompt=A")
+    return documents
+
+
 def _conversation(fields: Fields) -> list[Document]:
     messages = read_messages(fields["messages"], "'messages'")
-    reply = next((name for name in ("completion", "output", "chosen") if fields.get(name)), None)
-    if reply and messages and messages[-1]["role"] != "assistant":
+    is_open = messages and messages[-1]["role"] != "assistant"
+    if reply := next((name for name in ("completion", "output", "chosen") if is_open and fields.get(name)), None):
         return [_chat(fields, messages, _turns(fields, reply, "assistant"))]
     return [_chat(fields, [], messages)]
 
@@ -211,7 +224,7 @@ _SHAPES: dict[Task, Shapes] = {
         ("chosen", "rejected"): lambda fields: _pair(fields)[:1],
         ("text",): lambda fields: [Text(_string(fields, "text"), 0)],
     },
-    "dpo": {("chosen", "rejected"): _pair},
+    "dpo": {("chosen", "rejected"): _preference},
     "classify": _passages("label"),
     "embed": {("anchor", "positive"): _contrast},
 }
@@ -252,7 +265,7 @@ class Shaper:
     def __init__(self, task: Task, columns: tuple[str, ...] = (), predict: bool = False) -> None:
         if task not in _SHAPES:
             raise UserError(f"There are no rows of the kind {task!r}. Choose {', '.join(_SHAPES)}.")
-        self.task = task
+        self.task, self.predict = task, predict
         self.mapping = {field: column for field, _, column in (pair.partition("=") for pair in columns)}
         self.shapes = (_PREDICTION_SHAPES if predict else _SHAPES)[task]
 
@@ -278,6 +291,9 @@ class Shaper:
         label = _label(fields["label"]) if "label" in shape else None
         documents = self.shapes[shape](fields)
         unread = [str(key) for key in row if key not in fields.read_columns and not _is_empty(row[key])]
+        for name in () if self.predict else mapped:
+            if set(map(str, columns_named(row, self.mapping[name]))) & set(unread):
+                raise BadRow(f"--columns gives it {name}, which a row of {' and '.join(shape)} has no use for")
         return Example(documents, label, " + ".join(shape), mapped, unread)
 
     def _match(self, row: Mapping[Any, Any]) -> tuple[tuple[str, ...] | None, Fields, list[str]]:

@@ -189,8 +189,8 @@ def _visible_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _is_result(folder: Path) -> bool:
-    """A run or a model that was written among the data."""
-    signs = ("config.yaml", "metrics.jsonl"), ("config.json", "*.safetensors")
+    """A run, a model or an adapter that was written among the data."""
+    signs = ("config.yaml", "metrics.jsonl"), ("*config.json", "*.safetensors")
     return any(all(any(folder.glob(name)) for name in names) for names in signs)
 
 

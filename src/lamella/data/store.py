@@ -131,6 +131,8 @@ def _batches(
             if summary.bad_rows <= 3:
                 summary.warnings.append(f"Skipped {place}: {error}.")
             continue
+        if shaper.task == "dpo" and example.documents[0] == example.documents[1]:
+            encoder.notes["pairs have the same reply as chosen and rejected, and teach nothing"] += 1
         shapes[example.shape] += 1
         mapped_fields.update(example.mapped)
         for column in example.unread:

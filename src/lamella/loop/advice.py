@@ -16,7 +16,7 @@ _OF_FILES = ("seq_len", "columns", "skip_bad_rows", "encoding", "template_date",
 
 
 def advise(job: Job[RunConfig], engine: Engine, total_steps: int) -> None:
-    for note in (*_idle_options(job), *_few_steps(job, total_steps), *_split_passes(engine)):
+    for note in (*_idle_options(job), *_few_steps(job, total_steps), *_idle_ranks(job.config), *_split_passes(engine)):
         warnings.warn(note, stacklevel=1)
 
 
@@ -57,6 +57,11 @@ def _few_steps(job: Job[RunConfig], total_steps: int) -> Iterator[str]:
             f"At --batch-size {config.batch_size}, the {rows} row(s) of a pass over the data make only {total_steps} "
             "step(s), which will teach the model little. Give more --epochs, or a smaller --batch-size."
         )
+
+
+def _idle_ranks(config: RunConfig) -> Iterator[str]:
+    if config.batch_size < config.layout.data_size:
+        yield f"--batch-size {config.batch_size} leaves some of the {config.layout.data_size} replicas without a row."
 
 
 def _split_passes(engine: Engine) -> Iterator[str]:

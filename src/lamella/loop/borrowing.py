@@ -1,7 +1,7 @@
 """What a job uses of its caller's, and gives back as it found it."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -29,11 +29,24 @@ def borrowed_model(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(object.__setattr__, module, "__class__", type(module))  # fp8 changes it
-            stack.callback(setattr, module, "training", module.training)
-            stack.callback(module._buffers.update, dict(module._buffers.items()))
+            for key, buffer in module._buffers.items():
+                stack.callback(module._buffers.__setitem__, key, buffer)
         for parameter in model.parameters():
             if not nn.parameter.is_lazy(parameter):
                 stack.callback(setattr, parameter, "grad", parameter.grad)
                 stack.callback(setattr, parameter, "data", parameter.data)
                 parameter.grad = None
+        with borrowed_modes([model]):
+            yield
+
+
+@contextmanager
+def borrowed_modes(models: Sequence[nn.Module]) -> Iterator[None]:
+    """Modes come back through `train`, in which a module may do more than set its flag."""
+    modes = {module: module.training for model in models for module in model.modules()}
+    try:
         yield
+    finally:
+        for module, training in modes.items():
+            if module.training != training:
+                module.train(training)

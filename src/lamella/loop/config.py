@@ -69,6 +69,11 @@ class Options(BaseModel):
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> Self:
         """Validate options, turning what is wrong with them into one `UserError`."""
+        if unused := [name for name in values if name in RunConfig.model_fields and name not in cls.model_fields]:
+            more = f" and {len(unused) - 3} more" * (len(unused) > 3)
+            raise UserError(
+                f"Only training has {', '.join(map(flag, unused[:3]))}{more}. Leave out what is of no use here."
+            )
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -301,8 +306,10 @@ class RunConfig(UpdateConfig, JobConfig):
 
         def absolute(name: str) -> str:
             path = os.path.expanduser(name)  # noqa: PTH111 (not always a path)
-            is_path = os.path.exists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH110, PTH207
-            return os.path.abspath(path) if is_path else name  # noqa: PTH100
+            if os.path.exists(path):  # noqa: PTH110
+                return os.path.abspath(path)  # noqa: PTH100
+            is_glob = any(glob.iglob(path, recursive=True))  # noqa: PTH207
+            return str(Path(glob.escape(str(Path.cwd())), path)) if is_glob else name
 
         values = self.model_dump(mode="json") | {"out": str(self.out.expanduser().absolute())}
         for name in ("model", "adapter", "chat_template", "data", "eval_data"):

@@ -14,6 +14,7 @@ from lamella.data import Order
 from lamella.loop.adjoints import BlockRuntime
 from lamella.loop.balancing import Balancing
 from lamella.loop.batches import Feed, Share, longest_row
+from lamella.loop.borrowing import borrowed_modes
 from lamella.loop.config import JobConfig
 from lamella.loop.graphing import graph_blocks
 from lamella.loop.job import Job
@@ -160,15 +161,10 @@ class Engine:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Switch off dropout and the like. Blocks run uncompiled, since a second compilation would not pay."""
-        modes = {module: module.training for stage in self.model.stages for module in stage.modules()}
-        for stage in self.model.stages:
-            stage.eval()
-        try:
-            with torch.compiler.set_stance("force_eager"):
-                yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
+        with borrowed_modes(self.model.stages), torch.compiler.set_stance("force_eager"):
+            for stage in self.model.stages:
+                stage.eval()
+            yield
 
     def evaluate(self, dataset: Any) -> dict[str, Any]:
         with self.evaluating():

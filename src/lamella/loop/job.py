@@ -1,6 +1,5 @@
 """What the user asked for, turned into objects: options, model provider, task and data sets."""
 
-import copy
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -170,9 +169,8 @@ class Job(Generic[Config]):
     @contextmanager
     def sparing_module(self) -> Iterator[None]:
         """For a job that does not train: a model that was given built is left as it was."""
-        if self.module is not None and self.config.layout.world_size > 1:  # Spreading it over ranks cannot be undone.
-            self.provider = copy.deepcopy(self.provider)
-        with nullcontext() if self.module is None else borrowed_model(self.module):
+        is_spread = self.config.layout.world_size > 1 and not self.starts_ranks  # which cannot be undone
+        with nullcontext() if self.module is None or is_spread else borrowed_model(self.module):
             yield
 
     @property

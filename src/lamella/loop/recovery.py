@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from lamella.loop.config import RunConfig, flag, read_yaml
 from lamella.loop.engine import Engine
 from lamella.loop.job import Job
-from lamella.state import Checkpoints, model_state
+from lamella.state import Checkpoints, model_state, read_checkpoint
 from lamella.state.run_folder import RunFolder, is_run
 from lamella.state.trees import flatten
 
@@ -51,6 +52,27 @@ def describe_resume(step: int, total_steps: int, recorded: Mapping[str, Any], op
     )
 
 
+@torch.no_grad()
+def take_result(model: nn.Module, out: Path) -> None:
+    """Make `model` the one that other processes have trained in `out`."""
+    checkpoint = read_checkpoint(out)
+    for name, trained in checkpoint.items():
+        parent, _, key = name.rpartition(".")
+        owner = model.get_submodule(parent)
+        if (own := getattr(owner, key, None)) is not None and own.shape == trained.shape:
+            own.copy_(trained)
+        else:  # a buffer that the forward pass makes or grows
+            setattr(owner, key, trained)
+    for key, module in _stateful(model).items():
+        module.set_extra_state(checkpoint.extra(key))
+
+
+def _stateful(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that take back state beyond their tensors, by its key in a checkpoint."""
+    modules = {f"modules/{name}": module for name, module in model.named_modules()}
+    return {key: each for key, each in modules.items() if type(each).set_extra_state is not nn.Module.set_extra_state}
+
+
 class Recovery:
     """The order of the data and all randomness follow from the seed and the step, so neither has state to save."""
 
@@ -67,15 +89,10 @@ class Recovery:
         self._run = {"options": options, "chat_template": getattr(engine.provider, "chat_template", None)}
         self._engine, self._optimizer = engine, optimizer
         self._saved_at = time.monotonic()
-        self._stateful = {
-            f"modules/{name}": module
-            for stage in engine.model.stages
-            for name, module in stage.named_modules()
-            if getattr(type(module), "get_extra_state", None) is not torch.nn.Module.get_extra_state
-        }
+        self._stateful = {key: module for stage in engine.model.stages for key, module in _stateful(stage).items()}
         # What cannot be saved is refused now, not when the work is done.
-        for key, value in self._extra().items():
-            flatten(value, key, {})
+        for module in self._stateful.values():
+            flatten(module.get_extra_state(), f"{type(module).__name__}.get_extra_state()", {})
 
     def restore(self) -> int:
         """Load the last whole checkpoint and return its step, or 0 if there is none."""

@@ -19,8 +19,8 @@ class Rollback:
             (module, key)
             for stage in stages
             for module in stage.modules()
-            for key, buffer in module.named_buffers(recurse=False)
-            if buffer.is_floating_point() and key not in getattr(module, "_non_persistent_buffers_set", ())
+            for key in dict(module._buffers.items())
+            if key not in getattr(module, "_non_persistent_buffers_set", ())
         ]
         self._before: dict[Any, Tensor] = {}
 
@@ -40,6 +40,11 @@ class Rollback:
         alike: dict[Any, dict[Any, Tensor]] = defaultdict(dict)
         for place in self._places:
             buffer = getattr(*place)
-            if buffer is not None and buffer.numel() <= _LARGEST and buffer.is_contiguous():
+            if buffer is not None and _may_be_statistics(buffer):
                 alike[buffer.dtype, buffer.shape][place] = buffer
         return {(*kind, *buffers): list(buffers.values()) for kind, buffers in alike.items()}
+
+
+def _may_be_statistics(buffer: Tensor) -> bool:
+    writable = buffer.layout == torch.strided and buffer.is_contiguous() and not buffer.is_inference()
+    return writable and buffer.is_floating_point() and buffer.numel() <= _LARGEST

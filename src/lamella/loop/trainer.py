@@ -25,12 +25,12 @@ from lamella.loop.monitoring.journal import Journal, Record
 from lamella.loop.monitoring.profiling import scheduled_profiler
 from lamella.loop.monitoring.progress import Progress
 from lamella.loop.monitoring.trackers import Trackers
-from lamella.loop.recovery import Recovery, describe_resume, identity, recorded_options
+from lamella.loop.recovery import Recovery, describe_resume, identity, recorded_options, take_result
 from lamella.loop.release import parked_on_host
 from lamella.loop.rollback import Rollback
 from lamella.loop.signals import deferred_signals
 from lamella.loop.update import Update
-from lamella.state import Checkpoints, load_weights
+from lamella.state import Checkpoints
 from lamella.state.run_folder import RunFolder
 
 E = TypeVar("E", bound=events.Event)
@@ -66,7 +66,7 @@ class Trainer:
         """Train to the end, or resume and do so; export the model; return the last line of `metrics.jsonl`."""
         record = self._job.on_every_rank(self._fit_this_rank)
         if self._job.starts_ranks and self._job.module is not None:  # They trained copies.
-            load_weights(self._job.module, RunFolder(self.config.out).model)
+            take_result(self._job.module, self.config.out)
         return record
 
     def steps(self) -> Iterator[int]:

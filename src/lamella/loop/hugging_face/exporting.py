@@ -15,6 +15,8 @@ from lamella.state.mappers import LazyTensors
 from lamella.state.peft_format import CONFIG
 from lamella.state.run_folder import RunFolder, is_run
 
+_NOT_SETTINGS = ("weights", "adapter")
+
 
 def export_run(
     run_dir: Path | str, out: Path | str, *, step: int | None = None, model: Path | str | None = None
@@ -34,7 +36,9 @@ def export_run(
     provider = Pretrained(config)
     provider.chat_template = run["chat_template"]
     settings = json.loads(json.dumps(provider.hyperparameters))
-    if changed := [key for key in settings if trained.get(key) != settings[key]]:
+    if changed := [
+        key for key in trained | settings if key not in _NOT_SETTINGS and trained.get(key) != settings.get(key)
+    ]:
         raise UserError(
             f"{config.model} has another config than the model that {run_dir} began from: {changed[0]} was "
             f"{trained.get(changed[0])!r}. Give that model with --model."

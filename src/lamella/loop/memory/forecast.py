@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lamella.errors import UserError
 from lamella.loop.borrowing import borrowed_generators
 from lamella.loop.config import PlanConfig
 from lamella.loop.job import Job
@@ -31,7 +32,8 @@ def _forecast(job: Job[PlanConfig]) -> dict[str, Any]:
     # With --memory the plan is for a GPU of that size, whether or not there is one here.
     on_gpu = config.device == "cuda" or (config.device == "auto" and bool(config.memory or torch.cuda.is_available()))
     here = on_gpu and config.memory is None and torch.cuda.is_available()
-    hardware = describe_hardware(torch.device("cuda") if here else "cuda" if on_gpu else "cpu", config.memory)
+    device = torch.device("cuda") if here else "cuda" if on_gpu else "cpu"
+    hardware = describe_hardware(device, config.memory, ranks=1 if on_gpu else config.layout.world_size)
 
     module = job.build_model(job.dtype(on_gpu))
     parallel_plan = job.provider.plan(module)
@@ -52,6 +54,7 @@ def _forecast(job: Job[PlanConfig]) -> dict[str, Any]:
             "fits": chosen.fits,
             "peak_bytes": chosen.peak_bytes,
             "parallel": str(layout),
+            "seq_len": seq_len,
             **fields,
             "tokens_per_s": rate,
         }
@@ -59,7 +62,12 @@ def _forecast(job: Job[PlanConfig]) -> dict[str, Any]:
     layouts = [config.layout]
     if config.devices:
         found = workable_layouts(config.devices, parallel_plan.problems(module, config.pipeline_schedule))
-        layouts = [layout for layout in found if layout.data_size <= config.batch_size] or [config.layout]
+        layouts = [layout for layout in found if layout.data_size <= config.batch_size]
+        if not layouts:
+            raise UserError(
+                f"No layout spreads this model and a batch of {config.batch_size} over {config.devices} devices. "
+                "Give a larger --batch-size, or fewer --devices."
+            )
     plans = {layout: best_plan(work, layout, hardware, config.micro_batch_size) for layout in layouts}
     ranked = sorted(plans, key=lambda at: (0, plans[at].seconds) if plans[at].fits else (1, plans[at].peak_bytes))
     # A layout that the user gave is the one reported, beside the ranking.

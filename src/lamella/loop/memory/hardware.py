@@ -33,9 +33,12 @@ class Hardware:
         return 0.96 * self.memory
 
 
-def describe_hardware(device: str | torch.device, memory: str | None) -> Hardware:
-    """The named device, or for plain `"cuda"` one that need not be here. `memory` overrides what is free."""
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+def describe_hardware(device: str | torch.device, memory: str | None, ranks: int = 1) -> Hardware:
+    """The named device, or for plain `"cuda"` one that need not be here. `memory` overrides what is free.
+
+    `ranks` share this machine, unless a launcher says how many do.
+    """
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     host = 0.8 * _available_host_memory() / ranks
     if str(device) == "cpu":
         hardware = Hardware(False, memory=host, host_memory=0, flops=1e11, bandwidth=2e10, node_link=5e9)

@@ -119,9 +119,10 @@ def _traced(model: nn.Module, blocks: Sequence[str], row: Inputs) -> ModelFootpr
         return trace_footprint(model, blocks, row.args, row.kwargs)
     except Exception as error:  # Any model may fail in its own way. A poor plan costs memory, but changes no result.
         reason = str(error).partition("\n")[0]
+        hooked = any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
         warnings.warn(
-            f"The model cannot be traced without data ({reason}), so the plan counts no activations. "
-            "If memory runs out, set --micro-batch-size or --policy.",
+            f"The model cannot be traced without data{' and its hooks' * hooked} ({reason}), so the plan counts no "
+            "activations. If memory runs out, set --micro-batch-size or --policy.",
             stacklevel=1,
         )
         nothing = Footprint({"keep": 0, "selective": 0, "recompute": 0}, 0, 0)

@@ -16,6 +16,7 @@ from lamella.errors import UserError
 from lamella.loop.monitoring import report_charts as charts
 
 _SAMPLE_STEPS = 6
+_INITIAL = ("initial_eval_", "initial_samples")
 _LARGEST_MATRIX = 20
 # Title, key, divisor, and whether a wide range gets a logarithmic axis.
 _CHARTS = [
@@ -81,6 +82,10 @@ def _read_records(folder: Path) -> list[dict[str, Any]]:
                 raise UserError(f"{path}:{number} is not a JSON object with a step. Mend or delete it.") from None
     if not by_step:
         raise UserError(f"{path} has no steps yet. Try again once the run has made one.")
+    # The evaluation before the first step stands on that step's line.
+    first = by_step.get(1, {})
+    if initial := {key.removeprefix("initial_"): first.pop(key) for key in list(first) if key.startswith(_INITIAL)}:
+        by_step[0] = initial | {"step": 0}
     return [by_step[step] for step in sorted(by_step)]
 
 

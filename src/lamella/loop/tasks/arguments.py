@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from inspect import Parameter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lamella.errors import UserError
@@ -12,6 +13,12 @@ from lamella.errors import UserError
 
 def match_arguments(model: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     named = _named_arguments(model)
+    if named is None and isinstance(batch, Mapping):
+        raise UserError(
+            f"{type(model).__name__}.forward names no arguments, so it is not clear which entries of a batch it needs. "
+            "Name them, or give a Task that defines `inputs`."
+        )
+    named = named or {}
     if "batch" in named or isinstance(batch, Tensor):
         return (batch,), {}
     if not isinstance(batch, Mapping):
@@ -24,8 +31,10 @@ def match_arguments(model: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict
     return (batch[first],), kwargs
 
 
-def _named_arguments(model: nn.Module) -> dict[str, Parameter]:
+def _named_arguments(model: nn.Module) -> dict[str, Parameter] | None:
     """A wrapper that takes any arguments, as those of PEFT and `torch.compile` do, has those of the model inside."""
+    if isinstance(model, torch.jit.ScriptModule):
+        raise UserError("A TorchScript module hides its arguments. Give the module that it was made from.")
     forward = type(model).forward
     _, *arguments = inspect.signature(forward).parameters.values()
     named = {each.name: each for each in arguments if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
@@ -33,9 +42,4 @@ def _named_arguments(model: nn.Module) -> dict[str, Parameter]:
         return named
     if len(inside := list(model.children())) == 1:
         return _named_arguments(inside[0])
-    if forward is nn.Module.forward:
-        return named
-    raise UserError(
-        f"{type(model).__name__}.forward names no arguments, so it is not clear which entries of a batch it needs. "
-        "Name them, or give a Task that defines `inputs`."
-    )
+    return named if forward is nn.Module.forward else None

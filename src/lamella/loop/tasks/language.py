@@ -1,6 +1,7 @@
 """Next-token prediction: pretraining and supervised fine-tuning."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -22,7 +23,8 @@ class LanguageModelling(Task):
     def start(self, engine: "Engine", datasets: Sequence[Any]) -> None:
         mixed = [names for dataset in datasets if len(names := getattr(dataset, "source_names", ())) > 1]
         self._source_losses = {name: Mean() for names in mixed for name in names}
-        self.metrics = {f"loss/{name}": mean for name, mean in self._source_losses.items()}
+        names = list(self._source_losses)
+        self.metrics = {f"loss/{_short_name(name, names)}": mean for name, mean in self._source_losses.items()}
 
     def prepare(self, batch: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(batch, dict) or not {"input_ids", "targets"} <= batch.keys():
@@ -67,3 +69,10 @@ class LanguageModelling(Task):
 
     def sample(self, engine: "Engine", dataset: Any, count: int) -> list[dict[str, str]]:
         return sample_replies(engine, dataset, count)
+
+
+def _short_name(name: str, names: Sequence[str]) -> str:
+    """The end of a source's path that tells it from the others, which is the same however the path was typed."""
+    mine, *others = (Path(each).expanduser().absolute().parts for each in (name, *(set(names) - {name})))
+    ends = (mine[-length:] for length in range(1, len(mine)))
+    return next(("/".join(end) for end in ends if all(other[-len(end) :] != end for other in others)), name)
