@@ -1,5 +1,7 @@
 """Streams, pinned memory and the GPU's random state."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -83,6 +85,7 @@ def test_offload_frees_the_device():
         model = layers(8)
         store = wrap(model, policy).store
         loss_fn(model).backward()
+        gc.collect()  # or earlier models might be freed during the measurement
         before = requested()
         outputs = model(torch.randn(SHAPE, device="cuda"))
         return round((requested() - before - outputs.nbytes) / BOUNDARY), store.host_bytes // BOUNDARY

@@ -54,6 +54,7 @@ def test_state_is_pinned_at_its_exact_size_and_loads_without_touching_the_device
     train(resident, params, [0])
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
+    gc.collect()  # or earlier tests' tensors might be freed during the measurement
     before = torch.cuda.memory_allocated()
     offloaded.load_state_dict(resident.state_dict())
     assert torch.cuda.max_memory_allocated() - before < 2**16
