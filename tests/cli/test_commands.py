@@ -137,6 +137,7 @@ MISTAKES = {
     f"{TRAIN} --samples 1": ["--eval-data"],
     f"{TRAIN} --data broken.jsonl": ["--data is given twice"],
     f"{TRAIN} --columns text=a text=b": ["text is given twice"],
+    "eval rate.yaml --model model --data broken.jsonl": ["no use for --lr"],
     "train misspelt.yaml": ["'stepz'", "'steps'"],
     "train unsafe.yaml": ["unsafe.yaml", "plain YAML"],
     "train absent.yaml": ["absent.yaml"],
@@ -150,6 +151,7 @@ MISTAKES = {
 def test_a_mistake_gets_exit_code_2_and_its_cause(lamella, tmp_path):
     (tmp_path / "broken.jsonl").write_text('{"text": "fine"}\n{"text": \n')
     (tmp_path / "misspelt.yaml").write_text("stepz: 3\n")
+    (tmp_path / "rate.yaml").write_text("lr: 0.1\n")
     (tmp_path / "unsafe.yaml").write_text("steps: !!python/object/apply:len [[1]]\n")
     for line, named in MISTAKES.items():
         code, out, err = lamella(line)

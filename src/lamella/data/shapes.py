@@ -131,8 +131,8 @@ def _pair(fields: Fields) -> list[Document]:
 
 
 def _preference(fields: Fields) -> list[Document]:
-    documents = _pair(fields)
-    if isinstance(documents[0], Text) and not documents[0].learn_from:
+    first, second = documents = _pair(fields)
+    if isinstance(first, Text) and isinstance(second, Text) and first.text[:1] != second.text[:1]:
         raise BadRow("the pair has no prompt, and its replies share no start; name its column with --columns prompt=A")
     return documents
 

@@ -71,9 +71,7 @@ class Options(BaseModel):
         """Validate options, turning what is wrong with them into one `UserError`."""
         if unused := [name for name in values if name in RunConfig.model_fields and name not in cls.model_fields]:
             more = f" and {len(unused) - 3} more" * (len(unused) > 3)
-            raise UserError(
-                f"Only training has {', '.join(map(flag, unused[:3]))}{more}. Leave out what is of no use here."
-            )
+            raise UserError(f"Unlike training, this has no use for {', '.join(map(flag, unused[:3]))}{more}.")
         try:
             return cls.model_validate(values)
         except ValidationError as error:

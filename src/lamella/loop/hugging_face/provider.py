@@ -29,7 +29,7 @@ from lamella.parallel import ParallelModel, Plan
 from lamella.state import export_model, load_weights, model_state, read_weights, resolve_model
 from lamella.state.files import read_json
 from lamella.state.hub import TOKENIZER_FILES
-from lamella.state.peft_format import TEMPLATE, read_adapter
+from lamella.state.peft_format import TEMPLATE, StoredAdapter, read_adapter
 from lamella.state.pieces import piece_of
 from lamella.state.weights import weights_fingerprint
 
@@ -55,9 +55,7 @@ class Pretrained(ModelProvider):
         self.data_options = {"pack": self.architecture.packs}
         if classes := (self._adapter and self._adapter.classes) or _classes(self.hugging_face_config):
             self.default_task, self.data_options = "classify", {"label_names": classes, **self.data_options}
-        elif (self._adapter and self._adapter.task_type == "FEATURE_EXTRACTION") or _has_no_head(
-            self.hugging_face_config
-        ):
+        elif _embeds(self.hugging_face_config, self._adapter):
             self.default_task = "embed"
         text = self.hugging_face_config.get_text_config()
         self.vocab_size = text.vocab_size
@@ -169,14 +167,7 @@ class Pretrained(ModelProvider):
         if self._classes:
             settings["id2label"] = dict(enumerate(self._classes))
             settings["label2id"] = {name: index for index, name in enumerate(self._classes)}
-            # transformers finds a text's end in a batch by this token, so it must be one that no text ends with.
-            pad, end = (getattr(self.tokenizer, f"{kind}_token_id", None) for kind in ("pad", "eos"))
-            if (
-                getattr(self.hugging_face_config, "pad_token_id", None) is None
-                and pad in range(self.vocab_size or 0)
-                and pad != end
-            ):
-                settings["pad_token_id"] = pad
+            settings |= self._padding()
         export_model(
             folder,
             state,
@@ -187,6 +178,13 @@ class Pretrained(ModelProvider):
             transform=self._adaptation.merged if self._adaptation else None,
             group=group,
         )
+
+    def _padding(self) -> dict[str, int]:
+        """transformers' classifiers find a text's end in a batch by the pad token, so no text may end with it."""
+        pad, end = (getattr(self.tokenizer, f"{kind}_token_id", None) for kind in ("pad", "eos"))
+        if pad is None or pad == end or pad >= (self.vocab_size or 0):
+            return {}
+        return {"pad_token_id": pad} if getattr(self.hugging_face_config, "pad_token_id", None) is None else {}
 
     def footprint(self, model: nn.Module, row: Inputs, on_gpu: bool) -> ModelFootprint | None:
         return self.architecture.footprint(model, row, on_gpu)
@@ -230,8 +228,10 @@ def _classes(config: Any) -> list[str]:
     return [name for _, name in sorted(config.id2label.items())] if is_classifier else []
 
 
-def _has_no_head(config: Any) -> bool:
-    """As `LlamaModel`, but not `GPT2LMHeadModel`."""
+def _embeds(config: Any, adapter: StoredAdapter | None) -> bool:
+    """Whether it has no head: `LlamaModel`, but not `GPT2LMHeadModel`."""
+    if adapter and adapter.task_type == "FEATURE_EXTRACTION":
+        return True
     return any(name.endswith("Model") and not re.search("Head|Causal", name) for name in config.architectures or ())
 
 
