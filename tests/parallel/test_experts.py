@@ -12,7 +12,15 @@ from lamella.errors import UserError
 from lamella.models import ExpertsConfig
 from lamella.models.plans import decoder_plan
 from lamella.parallel import Layout
-from tests.support.layouts import Case, assert_matches, assert_replicas_equal, decoder, next_token, run_cases
+from tests.support.layouts import (
+    Case,
+    assert_matches,
+    assert_replicas_equal,
+    decoder,
+    longer_tokens,
+    next_token,
+    run_cases,
+)
 
 EXPERTS = ExpertsConfig(layers=frozenset({0, 1}), count=4, top_k=2, width=8, loss_weight=0.5)
 sparse = partial(decoder, experts=EXPERTS)
@@ -40,13 +48,12 @@ def recomputing(policy, stage):
 
 
 case = partial(Case, model=sparse, call=balanced)
+staged = partial(case, model=second_sparse, batch=longer_tokens)
 
 
 def brief(layout):
     """On many ranks: no more layers and microbatches than the layout needs."""
-    return case(
-        layout, typed=True, **{"model": second_sparse} if "pp" in layout else {"model": single, "microbatches": 1}
-    )
+    return staged(layout, typed=True) if "pp" in layout else case(layout, typed=True, model=single, microbatches=1)
 
 
 AXES = ("dp", "fsdp", "tp", "cp", "pp")
@@ -57,7 +64,7 @@ CASES = [
     *(case(f"{axis}=2", typed=True) for axis in AXES),
     case("dp=2,ep=2", typed=True),
     *map(brief, [*PAIRS, *(f"{layout},ep=2" for layout in WITH_EP), "dp=2,fsdp=2,ep=4", "fsdp=2,tp=2,pp=2,ep=2"]),
-    case("fsdp=2,tp=2,pp=2", model=second_sparse, microbatches=1),
+    staged("fsdp=2,tp=2,pp=2", microbatches=1),
     *(case("pp=2", model=deep, schedule=name) for name in SCHEDULES),
     case("dp=2,pp=2,ep=2", model=deep, schedule="zbv", steps=2),
     *(case(layout, "mixed", model=mixed, typed=True, steps=2) for layout in ["tp=2", "cp=2", "fsdp=2,ep=2"]),

@@ -24,7 +24,17 @@ from lamella.parallel import (
     rowwise,
 )
 from lamella.spmd import I, S
-from tests.support.layouts import ROWS, SHAPE, Case, assert_matches, decoder, randomised, run_cases, whole
+from tests.support.layouts import (
+    ROWS,
+    SHAPE,
+    Case,
+    assert_matches,
+    decoder,
+    longer_tokens,
+    randomised,
+    run_cases,
+    whole,
+)
 from tests.support.ranks import run_ranks
 
 
@@ -165,6 +175,7 @@ def compiled(stage, policy):
 
 own = partial(Case, model=net, plan=net_plan, batch=vectors, call=squares, steps=2)
 biased = partial(decoder, out_bias=True, layers=2)
+adapted = partial(Case, model=adapted_decoder, batch=longer_tokens)
 CASES = [
     own("tp=2", "own", typed=True),
     own("cp=2", "own", typed=True),
@@ -176,10 +187,10 @@ CASES = [
     ),
     own("fsdp=2", "overwriting", model=overwriting, plan=no_plan),
     own("fsdp=2", "opaque", model=gaussian, plan=no_plan, call=likelihood),
-    Case("fsdp=2,tp=2", "adapted", model=adapted_decoder, steps=2, typed=True),
+    adapted("fsdp=2,tp=2", "adapted", steps=2, typed=True),
     Case("fsdp=2,tp=2", "recomputed", model=biased, prepare=partial(backward.wrap, policy="recompute"), steps=2),
     Case("dp=2,cp=2", "selective", prepare=partial(backward.wrap, policy="selective"), steps=2),
-    Case("tp=2", "compiled", model=adapted_decoder, prepare=partial(compiled, policy="recompute"), steps=2),
+    adapted("tp=2", "compiled", prepare=partial(compiled, policy="recompute"), steps=2),
     Case("cp=2", "compiled", prepare=partial(compiled, policy="keep"), steps=2),
 ]
 

@@ -15,7 +15,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -56,6 +56,11 @@ def tokens(step, length=11):
     targets[torch.rand(ROWS, length, generator=generator) >= torch.linspace(0, 1, ROWS)[:, None]] = -100
     index, join = torch.arange(length), torch.randint(length, (ROWS, 1), generator=generator)
     return {"ids": ids, "targets": targets, "positions": torch.where(index < join, index, index - join)}
+
+
+# Adam magnifies the rounding of a gradient that nearly cancels. Where that puts plain autograd in float32 several
+# times 1e-6 from float64, a match to 1e-5 depends on the CPU. Models that meet such a gradient in `tokens` take these.
+longer_tokens = partial(tokens, length=13)
 
 
 def next_token(batch):
