@@ -52,9 +52,8 @@ def test_state_is_pinned_at_its_exact_size_and_loads_without_touching_the_device
     params = parameters("cuda", BF16, shapes=[(2**20 + 1,)])
     resident, offloaded = StochasticAdamW(params), StochasticAdamW(params, offload=True)
     train(resident, params, [0])
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
     gc.collect()  # or earlier tests' tensors might be freed during the measurement
+    torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     offloaded.load_state_dict(resident.state_dict())
     assert torch.cuda.max_memory_allocated() - before < 2**16

@@ -18,6 +18,16 @@ def permutation(count: int, *seed: int) -> np.ndarray:
     return np.argsort(bits.random_raw(count), kind="stable")
 
 
+def steps_per_epoch(row_count: int, batch_size: int, drop_last: bool = False) -> int:
+    if row_count < 1:
+        raise UserError("The data set is empty. Give it at least one row.")
+    if batch_size < 1:
+        raise UserError(f"The batch size is {batch_size}. It must be at least 1.")
+    if drop_last and row_count < batch_size:
+        raise UserError(f"With --drop-last, {row_count} row(s) make no batch of {batch_size}. Lower --batch-size.")
+    return row_count // batch_size if drop_last else -(-row_count // batch_size)
+
+
 class Order:
     """The rows of each step, as a function of seed and step alone. An epoch uses every row once.
 
@@ -35,15 +45,9 @@ class Order:
         lengths: np.ndarray | None = None,
         drop_last: bool = False,
     ) -> None:
-        if row_count < 1:
-            raise UserError("The data set is empty. Give it at least one row.")
-        if batch_size < 1:
-            raise UserError(f"The batch size is {batch_size}. It must be at least 1.")
-        if drop_last and row_count < batch_size:
-            raise UserError(f"With --drop-last, {row_count} row(s) make no batch of {batch_size}. Lower --batch-size.")
         self._count, self._batch_size, self._lengths = row_count, batch_size, lengths
         self._seed, self._shuffle = seed, shuffle
-        self.steps_per_epoch = row_count // batch_size if drop_last else -(-row_count // batch_size)
+        self.steps_per_epoch = steps_per_epoch(row_count, batch_size, drop_last)
         self._latest = (0, self._epoch(0))
 
     def rows(self, step: int) -> list[int]:

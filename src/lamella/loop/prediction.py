@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lamella.data import TokenRows
+from lamella.data.order import steps_per_epoch
 from lamella.errors import UserError
 from lamella.loop.batches import Share
 from lamella.loop.config import JobConfig
@@ -92,7 +93,7 @@ def _run(engine: Engine, dataset: Any, spool: IO[bytes]) -> list[tuple[int, int]
         return torch.zeros((), device=engine.mesh.device)
 
     places = []
-    steps = -(-len(dataset) // engine.config.batch_size)
+    steps = steps_per_epoch(len(dataset), engine.config.batch_size)
     with engine.evaluating(), Progress(steps, enabled=engine.mesh.is_main and not engine.config.quiet) as progress:
         for step, shares in enumerate(engine.epoch(dataset), 1):
             engine.run(shares, finish, train=False)

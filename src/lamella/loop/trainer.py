@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lamella.data import Order, TokenRows
+from lamella.data import TokenRows
+from lamella.data.order import steps_per_epoch
 from lamella.errors import UserError
 from lamella.loop import events
 from lamella.loop.advice import advise, mention_untrained
@@ -164,8 +165,8 @@ class Trainer:
         self._checkpoints = stack.enter_context(
             Checkpoints(self._folder.checkpoints, keep=config.keep, identity=identity(job), group=mesh.host_group)
         )
-        steps_per_epoch = Order(len(job.datasets[0]), config.batch_size, drop_last=config.drop_last).steps_per_epoch
-        self.total_steps = config.steps or math.ceil((config.epochs or 1) * steps_per_epoch)
+        epoch_steps = steps_per_epoch(len(job.datasets[0]), config.batch_size, config.drop_last)
+        self.total_steps = config.steps or math.ceil((config.epochs or 1) * epoch_steps)
         if (saved := self._checkpoints.latest() or 0) > self.total_steps:
             raise UserError(f"{config.out} is already at step {saved}. Ask for more --steps, or choose another --out.")
 
