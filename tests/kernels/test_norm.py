@@ -3,6 +3,7 @@ import torch
 
 from lamella import UserError
 from lamella.kernels.norm import sum_of_squares
+from tests.kernels.compare import large
 from tests.optim import support
 
 device = support.device
@@ -54,7 +55,7 @@ def test_repeats_to_the_bit_without_synchronising():
     assert totals[0].item() == pytest.approx(exact(tensors), rel=1e-6)
 
 
-@pytest.mark.gpu
+@large
 def test_past_two_to_the_31_elements():
     tensor = torch.zeros(2**31 + 20_000, dtype=torch.bfloat16, device="cuda")
     tensor[0], tensor[2**31 + 1], tensor[-1] = 1, 2, 3

@@ -5,6 +5,7 @@ from lamella import UserError
 from lamella.kernels import stochastic
 from lamella.kernels.backend import use_backend
 from lamella.kernels.stochastic import copy_stochastic_, noise_key, random_bits, round_into
+from tests.kernels.compare import large
 from tests.optim import support
 from tests.optim.support import assert_same
 
@@ -113,7 +114,7 @@ def test_wrong_arguments_are_named():
         copy_stochastic_(torch.zeros(3).bfloat16(), torch.zeros(4))
 
 
-@pytest.mark.gpu
+@large
 def test_past_two_to_the_31_elements():
     size, tail = 2**31 + 5000, torch.randn(10_000)
     source = torch.zeros(size, device="cuda")

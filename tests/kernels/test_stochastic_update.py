@@ -8,6 +8,7 @@ import torch
 from lamella.kernels import copy_stochastic_, sum_of_squares
 from lamella.kernels.backend import use_backend
 from lamella.kernels.stochastic_update import Batch, Rule, Slot, StepCounts
+from tests.kernels.compare import large
 from tests.kernels.compiling import compile_launches
 from tests.optim.support import TRITON, assert_same
 
@@ -68,7 +69,7 @@ def test_each_count_advances_once_unless_the_scale_is_not_finite(where):
     assert frame.tolist() == [n if n % 2 else n + 2 for n in range(300)]
 
 
-@pytest.mark.gpu
+@large
 def test_past_two_to_the_31_elements():
     size, tail = 2**31 + 5000, 10_000
     weight, grad, mean, square = (torch.ones(size, dtype=BF16, device="cuda") for _ in range(4))
