@@ -15,6 +15,16 @@ _GENERATOR = torch.Generator().manual_seed(0)
 LONG_ROWS = [{"input_ids": row} for row in torch.randint(3, VOCAB_SIZE, (8, 2304), generator=_GENERATOR).tolist()]
 
 
+@pytest.fixture(autouse=True)
+def untimed_reductions():
+    """Each twin compiles for itself, and the compiler picks a reduction's tiling, and so its rounding, by timing."""
+    from torch._inductor import config
+
+    # Not `deterministic`, which Dynamo resets after each compilation.
+    with config.patch({"test_configs.force_filter_reduction_configs": True, "dynamic_scale_rblock": False}):
+        yield
+
+
 def twins(folder, data=None, shape=None, **options):
     """The same run with graphs and without."""
     model = tiny_model(folder / "model", **SHAPE | (shape or {}))
