@@ -325,6 +325,14 @@ def test_an_error_shows_the_line_the_types_and_the_fix_without_our_frames(tp):
         assert {frame.filename for frame in traceback.extract_tb(error.__traceback__)} == {__file__}
 
 
+def test_an_error_names_the_parameters_in_the_call(tp):
+    layers = torch.nn.ModuleDict({"up": torch.nn.Linear(4, 4, bias=False)})
+    with pytest.raises(SpmdTypeError) as caught, spmd.typecheck():
+        spmd.assert_parameter_types(layers, {"up.weight": {tp: S(0)}})
+        layers["up"](typed(I))
+    assert "linear(float32[4, 4] {tp: I}, up.weight: float32[4, 4] {tp: S(0)}, None)" in str(caught.value)
+
+
 def test_trace(tp, capsys):
     with spmd.typecheck(local=False), spmd.trace() as lines:
         spmd.all_reduce(typed(S(0)).sum(), tp, dst=I)

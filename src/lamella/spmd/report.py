@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from lamella.spmd import state
 from lamella.spmd.tensor_type import type_of
 from lamella.spmd.types import SpmdTypeError
 
@@ -53,7 +54,9 @@ def called_by_trusted_code() -> bool:
 def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         with torch._C.DisableTorchFunction():
-            return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} {type_of(value) or 'untyped'}"
+            typed = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} {type_of(value) or 'untyped'}"
+        name = state.checker.name_of(value) if state.checker is not None else ""
+        return f"{name}: {typed}" if name else typed
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(describe, value))}]"
     plain = isinstance(value, int | float | str | slice | torch.dtype | None) or type(value).__module__.startswith(
