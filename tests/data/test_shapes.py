@@ -81,6 +81,8 @@ def test_misspelt_mapping_is_an_error(tokenizer):
         rows_of([{"q": "a", "output": "b"}], tokenizer, columns=["instruction=q", "input=ctx"])
     with pytest.raises(pydantic.ValidationError, match="FIELD is one of"):
         DataOptions(columns=["body=text"])
+    with pytest.raises(pydantic.ValidationError, match="write instruction=ticket or anchor=ticket"):
+        DataOptions(columns=["question=ticket"])
 
 
 @pytest.mark.parametrize(
@@ -276,3 +278,10 @@ def test_likely_mistakes_get_a_warning(tokenizer):
     assert not said(thoughtful)
     tokenizer.chat_template = tokenizer.chat_template.replace(".content", ".content.split('</think>')[-1]")
     assert "text before </think>" in said(thoughtful)
+
+
+def test_a_warning_names_the_first_line_that_it_is_about(tmp_path, tokenizer):
+    (path := tmp_path / "qa.csv").write_text("question,answer\na,b\nc,\n,d\ne,\n")
+    replies, questions = rows_of(path, tokenizer).report.warnings
+    assert "2 rows have an empty reply" in replies and replies.endswith("qa.csv, line 3).")
+    assert "empty user message" in questions and questions.endswith("qa.csv, line 4).")

@@ -46,6 +46,10 @@ def knows_columns(columns: Iterable[Any]) -> bool:
     return any(plain_name(column) in _KNOWN for column in columns)
 
 
+def fields_read_from(column: str) -> list[str]:
+    return [field for field, known in _SPELLINGS.items() if plain_name(column) in known]
+
+
 @lru_cache(maxsize=256)
 def _columns_by_field(columns: tuple[Any, ...]) -> list[tuple[str, Any]]:
     """Pairs of field and column, each field's best column last."""

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from lamella.data.columns import fields_read_from
+
 Task = Literal["sft", "dpo", "classify", "embed"]
 
 FIELDS = (
@@ -45,6 +47,9 @@ class DataOptions(BaseModel):
         pairs = tuple(pair.strip() for item in items for pair in str(item).split(","))
         for pair in pairs:
             field, _, column = pair.partition("=")
+            meant = [f"{name}={column}" for name in fields_read_from(field) if name in FIELDS]
+            if field not in FIELDS and column and meant:
+                raise ValueError(f"{field!r} is a usual name of a column, not a field; write {' or '.join(meant)}")
             if field not in FIELDS or not column:
                 raise ValueError(f"{pair!r} is not FIELD=COLUMN, where FIELD is one of {', '.join(FIELDS)}")
         if twice := [field for field in FIELDS if sum(pair.startswith(f"{field}=") for pair in pairs) > 1]:

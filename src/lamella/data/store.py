@@ -95,7 +95,6 @@ def _write(folder: Path, source: Source, encoder: Encoder, shaper: Shaper, optio
     summary.digest = token_hash.hexdigest()[:12] + document_hash.hexdigest()[:12]
     summary.template_date = encoder.calendar.day.isoformat() if encoder.calendar.shown else None
     summary.special_targets = (added[used] ^ LEARNED).tolist()
-    summary.warnings += source.warnings + [f"{source.name}: {n:,} {note}." for note, n in encoder.notes.items()]
     return summary
 
 
@@ -119,11 +118,14 @@ def _batches(
 ) -> Iterator[Batch]:
     batch: Batch = ([], [])
     size, shapes, mapped_fields = 0, Counter[str](), set[str]()
+    first_noted: dict[str, str] = {}
     for index, (place, value) in enumerate(source.rows(options.encoding, shaper.is_header)):
         summary.rows += 1
         try:
             example = shaper.example(value)
             drafts = [encoder.draft(document) for document in example.documents]
+            if shaper.task == "dpo" and example.documents[0] == example.documents[1]:
+                encoder.notes["pairs have the same reply as chosen and rejected, and teach nothing"] += 1
         except BadRow as error:
             if not options.skip_bad_rows:
                 raise UserError(f"{place}: {error}. To go on without such rows, pass --skip-bad-rows.") from None
@@ -131,8 +133,9 @@ def _batches(
             if summary.bad_rows <= 3:
                 summary.warnings.append(f"Skipped {place}: {error}.")
             continue
-        if shaper.task == "dpo" and example.documents[0] == example.documents[1]:
-            encoder.notes["pairs have the same reply as chosen and rejected, and teach nothing"] += 1
+        finally:
+            for note in encoder.notes:
+                first_noted.setdefault(note, place)
         shapes[example.shape] += 1
         mapped_fields.update(example.mapped)
         for column in example.unread:
@@ -147,5 +150,9 @@ def _batches(
             yield batch
             batch, size = ([], []), 0
     summary.shapes, summary.mapped_fields = dict(shapes), sorted(mapped_fields)
+    summary.warnings += source.warnings
+    summary.warnings += [
+        f"{source.name}: {n:,} {note} (first: {first_noted[note]})." for note, n in encoder.notes.items()
+    ]
     if batch[0]:
         yield batch
