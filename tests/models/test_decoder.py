@@ -1,5 +1,6 @@
 import copy
 import json
+import math
 
 import pytest
 import torch
@@ -144,3 +145,11 @@ def test_unusual_rope_settings_give_the_angles_of_transformers(settings):
 def test_an_unsupported_setting_is_named(changes, named):
     with pytest.raises(UserError, match=named):
         DecoderConfig.from_hugging_face(tiny_config(**changes))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_new_decoder_starts_near_the_loss_of_guessing(tied):
+    shape = {"hidden_size": 128, "intermediate_size": 256, "layers": 2, "heads": 2, "kv_heads": 2, "head_dim": 64}
+    model, ids = Decoder(DecoderConfig(vocab_size=1000, tied=tied, **shape)), torch.randint(1000, (2, 32))
+    loss = model(ids, targets=ids.roll(-1, 1)).total / ids.numel()
+    assert loss.item() == pytest.approx(math.log(1000), abs=0.5)

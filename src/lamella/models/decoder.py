@@ -53,6 +53,8 @@ class Decoder(nn.Module):
         if head is None:
             head = LanguageHead(config.hidden_size, config.vocab_size)
             if config.tied:
+                # Embeddings start at unit variance, which in a head gives a first loss as large as the width.
+                self.embed.weight.detach().mul_(config.init_std)
                 head.weight = self.embed.weight
         self.head: nn.Module | None = head
 
