@@ -75,7 +75,7 @@ class Case:
     peers_of: str | None = None
     """Another case whose peers, if it runs too, are this one's too."""
     options: dict = field(default_factory=dict)
-    """For our Trainer, beyond its defaults. With `memory`, the allocator is really capped at that size."""
+    """For our Trainer, beyond its defaults. With `memory`, our allocator is really capped at that size."""
     recomputed: int = 0
     """The blocks that the peers recompute. One that runs out of memory tries again with one more."""
     microbatches: int = 1
@@ -187,8 +187,8 @@ CASES = {
     "135m": Case(SMOLLM2_135M, 16, 2048, ("liger-compiled", "torchtitan"), warm_steps=12, timed_steps=25),
     "1b": Case(LLAMA_1B, 8, 2048, ("liger-compiled", "torchtitan")),
     "sft": Case(LLAMA_1B, 4, 4096, ("liger", "liger-compiled"), documents=(50, 4000)),
-    "8b-lora": Case(LLAMA_8B, 2, 2048, ("liger-compiled",), options={"lora_rank": 16}),
-    "8b-qlora": Case(LLAMA_8B, 2, 2048, options=_QLORA | {"memory": "7GiB"}),
+    "8b-lora": Case(LLAMA_8B, 2, 2048, ("liger-compiled", "unsloth"), options={"lora_rank": 16}),
+    "8b-qlora": Case(LLAMA_8B, 2, 2048, ("unsloth",), options=_QLORA | {"memory": "7GiB"}, recomputed=32),
     "8b-qlora-80gib": Case(LLAMA_8B, 2, 2048, options=_QLORA),
     "8b-qlora-64k": Case(LLAMA_8B, 1, 65_536, options=_QLORA | {"memory": "22GiB"}, warm_steps=1, timed_steps=1),
     "70b-qlora": Case(LLAMA_70B, 1, 2048, options=_QLORA | {"memory": "44GiB"}, warm_steps=2, timed_steps=3),

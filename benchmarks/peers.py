@@ -3,7 +3,9 @@
 import importlib
 import importlib.util
 import sys
+import tempfile
 import types
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +24,8 @@ def training_step(peer, case, device, sharded=False):
     """A function from a batch to its loss and gradient norm, which also updates the weights."""
     with torch.device(device):
         build = _vision_language if isinstance(case, VisionCase) else _transformers
-        model, loss_of = (_torchtitan if peer.startswith("torchtitan") else build)(case, peer)
+        build = {"torchtitan": _torchtitan, "unsloth": _unsloth}.get(peer.split("-")[0], build)
+        model, loss_of = build(case, peer)
     if sharded:
         _shard(model)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -162,6 +165,31 @@ def _patch_attention():
     # The tower takes its images in one call only if the name has "flash" in it.
     transformers.AttentionInterface.register("flash_patches", attend)
     return "flash_patches"
+
+
+def _unsloth(case, peer):
+    """LoRA, with its own recompute if the case recomputes. It reads weights only from a folder."""
+    from unsloth import FastLanguageModel
+
+    recompute, rank = bool(case.recomputed) and "unsloth", case.options["lora_rank"]
+    with tempfile.TemporaryDirectory() as name:
+        folder, _ = case.write(Path(name))
+        transformers.AutoModelForCausalLM.from_config(case.config(), dtype=torch.bfloat16).save_pretrained(folder)
+        with torch.device("cpu"):
+            options = {"dtype": torch.bfloat16, "load_in_4bit": "quantize" in case.options}
+            options |= {"max_seq_length": case.length, "use_gradient_checkpointing": recompute}
+            model, _ = FastLanguageModel.from_pretrained(str(folder), **options)
+            model = FastLanguageModel.get_peft_model(
+                model, r=rank, lora_alpha=2 * rank, use_gradient_checkpointing=recompute
+            )
+    FastLanguageModel.for_training(model, use_gradient_checkpointing=bool(recompute))
+    torch.cuda.reset_peak_memory_stats()  # Drawing the weights is not its work.
+
+    def loss_of(batch):
+        with torch.autocast("cuda", torch.bfloat16):
+            return model(input_ids=batch["input_ids"], labels=batch["input_ids"]).loss
+
+    return model, loss_of
 
 
 def _torchtitan(case, peer):

@@ -5,7 +5,7 @@ from importlib import metadata
 
 import torch
 
-_PACKAGES = {"torch", "triton", "transformers", "liger_kernel", "torchtitan", "torchao", "peft"}
+_PACKAGES = {"torch", "triton", "transformers", "liger_kernel", "torchtitan", "torchao", "peft", "trl", "unsloth"}
 
 
 def merge(path, rows):

@@ -34,7 +34,7 @@ from lamella.monitoring.logger import Readout
 from lamella.options import parse_bytes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-PEERS = ("transformers", "liger", "liger-compiled", "flex-compiled", "torchtitan", "torchtitan-float8")
+PEERS = ("transformers", "liger", "liger-compiled", "flex-compiled", "torchtitan", "torchtitan-float8", "unsloth")
 # Not transformers' models: they import torchao, which starts CUDA.
 _PRELOADED = ["torch._inductor.compile_fx", "transformers.models.auto.tokenization_auto"]
 
@@ -117,10 +117,10 @@ def cap_memory(size):
 
 
 def measure(who, case, profile=False):
-    cap_memory(case.options.get("memory"))
+    if ours := who == "lamella":
+        cap_memory(case.options.get("memory"))
     try:
         with tempfile.TemporaryDirectory() as folder:
-            ours = who == "lamella"
             records, more = run_ours(case, Path(folder), profile) if ours else run_peer(who, case, Path(folder))
         peak = peak_gib()
         peak = max(peak, records[-1].get("peak_bytes", 0) / 2**30) if peak else 0  # which counts CUDA graphs too
