@@ -2,11 +2,14 @@
 
 import copy
 import json
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 
@@ -120,6 +123,34 @@ class Case:
         return folder / "model", folder / "data.jsonl"
 
 
+class Mxfp4Case(Case):
+    """Its folder has random weights as gpt-oss is published. Drawn as floats, a block would not fit beside the rest."""
+
+    def write(self, folder: Path):
+        model, data = super().write(folder)
+        with torch.device("meta"):
+            empty = transformers.AutoModelForCausalLM.from_config(self.config()).state_dict()
+        noise = torch.randn(2**20, dtype=torch.bfloat16) / 50
+        codes = torch.randint(256, (2**20,), dtype=torch.uint8)
+        files = {}
+        for index, (name, like) in enumerate(empty.items()):
+            if name.endswith("_proj"):
+                blocks = len(like), like.shape[2], like.shape[1] // 32
+                tensors = {f"{name}_blocks": _filled((*blocks, 16), codes)}
+                tensors[f"{name}_scales"] = torch.full(blocks, 120, dtype=torch.uint8)  # 2 ** -7
+            else:
+                tensors = {name: _filled(like.shape, noise) + ("norm" in name)}
+            save_file(tensors, model / f"model-{index}.safetensors")
+            files |= dict.fromkeys(tensors, f"model-{index}.safetensors")
+        (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+        return model, data
+
+
+def _filled(shape, pattern):
+    size = math.prod(shape)
+    return pattern.repeat(size // len(pattern) + 1)[:size].view(shape)
+
+
 _CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
@@ -192,8 +223,13 @@ CASES = {
     "8b-qlora-80gib": Case(LLAMA_8B, 2, 2048, options=_QLORA),
     "8b-qlora-64k": Case(LLAMA_8B, 1, 65_536, options=_QLORA | {"memory": "22GiB"}, warm_steps=1, timed_steps=1),
     "70b-qlora": Case(LLAMA_70B, 1, 2048, options=_QLORA | {"memory": "44GiB"}, warm_steps=2, timed_steps=3),
-    "gpt-oss-mxfp4": Case(
-        GPT_OSS_20B, 1, 2048, options={"lora_rank": 16, "memory": "14GiB"}, warm_steps=2, timed_steps=3
+    "gpt-oss-mxfp4": Mxfp4Case(
+        GPT_OSS_20B,
+        1,
+        2048,
+        options={"lora_rank": 16, "memory": "14GiB", "from_scratch": False},
+        warm_steps=2,
+        timed_steps=3,
     ),
     "moe": Case(QWEN3_MOE_8_LAYERS, 4, 4096, ("liger-compiled",)),
     "gemma3": Case(GEMMA3_1B, 4, 4096, ("liger-compiled", "flex-compiled")),

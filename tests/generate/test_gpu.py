@@ -11,6 +11,7 @@ from lamella.generate import batching
 from lamella.generate.requests import Request, Sampling
 from lamella.kernels.decoding.attention import decode_attention
 from lamella.models import Decoder
+from lamella.pretrained.probe import reference_functions
 from tests.generate.support import HYBRID, PROMPTS, assert_scored_alike, greedy, load, sampler_for, sampler_of
 from tests.kernels.compare import TOLERANCE, relative_error
 from tests.support.families import tiny_family
@@ -79,6 +80,7 @@ def test_qwen3_5_gives_transformers_tokens_from_graphs(tmp_path):
     with sampler_for(folder, device="cuda", dtype="float32") as sampler:
         completions = sampler.generate(REQUESTS[:5], Sampling())
         assert sampler.graphs.replays > 10
-    tokens, log_probs = zip(*greedy(load(folder), REQUESTS[:5]), strict=True)
+    with reference_functions(reference := load(folder)):  # FLA, if it is installed, takes no tensors on a CPU.
+        tokens, log_probs = zip(*greedy(reference, REQUESTS[:5]), strict=True)
     assert tuple(each.tokens for each in completions) == tokens
     torch.testing.assert_close([each.log_probs for each in completions], list(log_probs), rtol=0, atol=1e-3)

@@ -8,7 +8,8 @@ from lamella import spmd
 from lamella.errors import UserError
 from lamella.kernels import use_backend
 from lamella.kernels.backend import wants_triton
-from lamella.kernels.moe.grouped import grouped_linear, grouped_mlp
+from lamella.kernels.linear.projection import Projection
+from lamella.kernels.moe.grouped import expert_mlp, grouped_linear, grouped_mlp, swiglu_of_halves
 from lamella.kernels.moe.permute import TILE_ROWS, combine, permute, sort_by_expert, top_experts
 from tests.kernels.compare import TOLERANCE, TRITON_DEVICE, everywhere, relative_error, results
 from tests.kernels.compiling import compile_launches
@@ -36,6 +37,16 @@ def mixture(choices):
     return function
 
 
+def mixture_of_halves(choices):
+    def function(x, gate_up, down, weights):
+        routes, halves = sort_by_expert(choices, EXPERTS, wants_triton(x)), [gate_up[:, ::2], gate_up[:, 1::2]]
+        layers = Projection.plain(torch.cat(halves, 1)), Projection.plain(down)
+        rows = expert_mlp(permute(x, routes), *layers, routes.arrange(weights), routes, swiglu_of_halves)
+        return combine(rows, routes)
+
+    return function
+
+
 def dense_mixture(choices):
     def formula(x, gate_up, down, weights):
         pairs = torch.einsum("td,efd->tef", x, gate_up)
@@ -45,7 +56,7 @@ def dense_mixture(choices):
     return formula
 
 
-def assert_mixture_matches(backend, device, dtype, tokens, hidden, width):
+def assert_mixture_matches(backend, device, dtype, tokens, hidden, width, mixture=mixture):
     choices, inputs = choose(tokens, device), operands(tokens, hidden, width, device, dtype)
     # It also fills all new memory with NaN.
     torch.use_deterministic_algorithms(True, warn_only=True)
@@ -69,10 +80,16 @@ def test_the_mixture_matches_a_dense_formula_and_an_idle_expert_gets_zeros(
     assert_mixture_matches(backend, device, dtype, tokens, hidden, width)
 
 
+@everywhere
+def test_gates_and_ups_may_be_two_halves_of_the_weight(backend, device, dtype):
+    assert_mixture_matches(backend, device, dtype, 140, 40, 72, mixture_of_halves)
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("mixture", [mixture, mixture_of_halves])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_many_tiles(dtype):
-    assert_mixture_matches("auto", "cuda", dtype, 5000, 520, 776)
+def test_many_tiles(dtype, mixture):
+    assert_mixture_matches("auto", "cuda", dtype, 5000, 520, 776, mixture)
 
 
 @pytest.mark.gpu
@@ -156,7 +173,8 @@ def launch_all(dtype):
     with mock.patch(
         "torch._grouped_mm", lambda a, b, ends: a.new_empty(*ends.shape[: 3 - b.ndim], len(a), b.shape[-1])
     ):
-        results(mixture(choices), operands(64, 2048, 768, dtype=dtype))
+        for each in (mixture, mixture_of_halves):
+            results(each(choices), operands(64, 2048, 768, dtype=dtype))
 
 
 def test_the_kernels_compile_for_nvidia_and_amd_without_spills_or_atomics():

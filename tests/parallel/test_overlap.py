@@ -10,7 +10,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from lamella import Trainer
 from tests.support.ranks import run_ranks
-from tests.support.tiny import chat_rows, tiny_model
+from tests.support.tiny import VOCAB_SIZE, chat_rows, tiny_model
 
 LAYERS = 3
 EXPERTS = {"family": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -60,7 +60,10 @@ def test_experts_make_the_host_wait_so_the_next_block_is_gathered_before_they_ru
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["fsdp=8", "dp=2,fsdp=2,tp=2"])
 def test_the_host_never_waits_for_the_device_so_it_issues_collectives_ahead(layout, one_of_eight, tmp_path):
-    model = tiny_model(tmp_path / "model", hidden_size=128, intermediate_size=256, head_dim=64)
+    # No other rank answers for its share of the vocabulary, so all tokens are in this one's.
+    model = tiny_model(
+        tmp_path / "model", vocab_size=2 * VOCAB_SIZE, hidden_size=128, intermediate_size=256, head_dim=64
+    )
     with steps_of(model, layout, "cuda") as steps:
         assert list(islice(steps, 2)) == [1, 2]
         torch.cuda.set_sync_debug_mode("error")

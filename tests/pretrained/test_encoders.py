@@ -334,9 +334,12 @@ def test_t5s_loss_is_that_of_transformers():
 @pytest.mark.parametrize(("family", "task"), [("bert", "tag"), ("modernbert", "embed"), ("t5", "sft")])
 def test_steps_on_a_gpu_are_those_on_a_cpu(family, task, base, tmp_path):
     options = {"eval_data": ROWS[task], "seq_len": 512, "lr": 0.001, "batch_size": 8}
-    losses = []
+    folder, losses = base(family), []
+    if task == "tag":  # Each kind of device would draw a head of its own.
+        names = ["O", *sorted(set(TAGS.values()))]
+        folder = tiny_encoder(tmp_path / "base", family, CLASSES["tag"], id2label=dict(enumerate(names)))
     for device in ("cpu", "cuda"):
-        train(base(family), ROWS[task], task, tmp_path / device, device=device, **options)
+        train(folder, ROWS[task], task, tmp_path / device, device=device, **options)
         first, last = read_jsonl(tmp_path / device / "metrics.jsonl")
         losses.append([first["loss"], first["grad_norm"], last["eval_loss"]])
     assert losses[1] == pytest.approx(losses[0], rel=0.1)  # in bfloat16, compiled

@@ -32,7 +32,7 @@ class Regression(lamella.Task):
 
     def loss(self, outputs, batch, state):
         self.scale += self.growth
-        return lamella.Loss(self.scale * F.mse_loss(outputs, batch["y"], reduction="sum"), len(outputs))
+        return lamella.Loss(self.scale * F.mse_loss(outputs.to(batch["y"]), batch["y"], reduction="sum"), len(outputs))
 
     def state_dict(self):
         return {"scale": self.scale}

@@ -134,7 +134,8 @@ def initial_weights(
                     owner._init_weights(modules[name])
         for name, parameter in parameters.items():
             torch.utils.swap_tensors(parameter, spares[name])
-        for name, spare in spares.items():
+        for name in parameters:
+            spare = spares.pop(name)  # Or it would lie beside the next unit's.
             if spare.isnan().any():
                 raise UserError(f"transformers has no starting value for {name}. Leave --from-scratch out.")
             yield name, spare.detach()

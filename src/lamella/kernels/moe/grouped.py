@@ -15,7 +15,7 @@ from lamella.kernels.mlp.gated import swiglu
 from lamella.kernels.moe.packed import packed_grouped_linear
 from lamella.kernels.moe.permute import TILE_ROWS, Routes, routes_type
 from lamella.kernels.operators import autocast, operator, refuse_second_derivative, widen
-from lamella.spmd import rules, with_rule
+from lamella.spmd import is_type_checking, rules, with_rule
 
 # The kernels read rows that start on multiples of 16 bytes.
 _ALIGNMENT = 8
@@ -57,13 +57,25 @@ def grouped_mlp(x: Tensor, gate_up: Tensor, down: Tensor, scales: Tensor, routes
 
     The scale is applied to the narrow activation, so the backward pass does not need the wide output.
     """
+    return _swiglu_mlp(x, gate_up, down, scales, routes, swiglu)
+
+
+def swiglu_of_halves(wide: Tensor) -> Tensor:
+    """SwiGLU where all gates come before all ups, as in transformers' experts."""
+    gate, up = wide.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def _swiglu_mlp(
+    x: Tensor, gate_up: Tensor, down: Tensor, scales: Tensor, routes: Routes, activation: Callable[[Tensor], Tensor]
+) -> Tensor:
     x, gate_up, down = autocast(x), autocast(gate_up), autocast(down)
     _require_fit(x.shape, x.dtype, gate_up, routes)
     _require_fit((routes.rows, gate_up.shape[1] // 2), x.dtype, down, routes)
     if routes.owners is None or any(size % _ALIGNMENT for size in (x.shape[1], *down.shape[1:])):
-        return expert_mlp(x, Projection.plain(gate_up), Projection.plain(down), scales, routes, swiglu)
+        return _unfused_mlp(x, Projection.plain(gate_up), Projection.plain(down), scales, routes, activation, None)
     operands = (operand.contiguous() for operand in (x, gate_up, down, scales.float()))
-    return GroupedMlp.apply(*operands, routes.ends, routes.owners)
+    return GroupedMlp.apply(*operands, routes.ends, routes.owners, activation is swiglu_of_halves)
 
 
 def expert_mlp(
@@ -75,16 +87,28 @@ def expert_mlp(
     activation: Callable[[Tensor], Tensor] | None = None,
     up_bias: Tensor | None = None,
 ) -> Tensor:
-    """`grouped_mlp` for weights of any format, with or without adapters, and with any `activation` in SwiGLU's place.
+    """`grouped_mlp` for weights of any format, with or without adapters, and with any `activation`."""
+    if up_bias is None and up.is_plain and down.is_plain:
+        if activation is None:
+            return grouped_mlp(x, up.weight, down.weight, scales, routes)
+        if activation is swiglu_of_halves and not is_type_checking():
+            return _swiglu_mlp(x, up.weight, down.weight, scales, routes, activation)
+    return _unfused_mlp(x, up, down, scales, routes, activation or swiglu, up_bias)
 
-    The compiler makes one kernel of the bias `[experts, outputs]`, the activation and the scales.
-    """
-    if activation is None and up_bias is None and up.is_plain and down.is_plain:
-        return grouped_mlp(x, up.weight, down.weight, scales, routes)
+
+def _unfused_mlp(
+    x: Tensor,
+    up: Projection,
+    down: Projection,
+    scales: Tensor,
+    routes: Routes,
+    activation: Callable[[Tensor], Tensor],
+    up_bias: Tensor | None,
+) -> Tensor:
+    """The compiler makes one kernel of the bias `[experts, outputs]`, the activation and the scales."""
     wide = _project(x, up, routes)
     wide = wide if up_bias is None else _add_bias(wide, up_bias, routes)
-    hidden = swiglu(wide) if activation is None else activation(wide)
-    return _project((hidden * scales[:, None]).to(x.dtype), down, routes)
+    return _project((activation(wide) * scales[:, None]).to(x.dtype), down, routes)
 
 
 def _add_bias(x: Tensor, bias: Tensor, routes: Routes) -> Tensor:
@@ -134,10 +158,10 @@ class GroupedLinear(torch.autograd.Function):
 class GroupedMlp(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gate_up: Tensor, down: Tensor, scales: Tensor, ends: Tensor, owners: Tensor
+        ctx: Any, x: Tensor, gate_up: Tensor, down: Tensor, scales: Tensor, ends: Tensor, owners: Tensor, halves: bool
     ) -> Tensor:
-        pairs, activation = _grouped_gate_up(x, gate_up, scales, ends, owners)
-        ctx.wanted = (x.requires_grad, gate_up.requires_grad, down.requires_grad)
+        pairs, activation = _grouped_gate_up(x, gate_up, scales, ends, owners, halves)
+        ctx.wanted, ctx.halves = (x.requires_grad, gate_up.requires_grad, down.requires_grad), halves
         inputs = (x if gate_up.requires_grad else None, activation if down.requires_grad else None)
         ctx.save_for_backward(*inputs, gate_up, down, pairs, scales, ends, owners)
         return _grouped_matmul(activation, down, ends, owners, True)
@@ -148,10 +172,10 @@ class GroupedMlp(torch.autograd.Function):
         x, activation, gate_up, down, pairs, scales, ends, owners = ctx.saved_tensors
         grad = grad.contiguous()
         grad_down = _grouped_outer(grad, activation, ends, True) if ctx.wanted[2] else None
-        grad_pairs, grad_scales = _grouped_down_gradient(grad, down, pairs, scales, ends, owners)
+        grad_pairs, grad_scales = _grouped_down_gradient(grad, down, pairs, scales, ends, owners, ctx.halves)
         grad_gate_up = _grouped_outer(grad_pairs, x, ends, True) if ctx.wanted[1] else None
         grad_x = _grouped_matmul(grad_pairs, gate_up, ends, owners, False) if ctx.wanted[0] else None
-        return grad_x, grad_gate_up, grad_down, grad_scales, None, None
+        return grad_x, grad_gate_up, grad_down, grad_scales, None, None, None
 
 
 def _runs(ends: Tensor) -> Iterator[tuple[int, slice]]:
@@ -192,16 +216,18 @@ def _grouped_outer(left: Tensor, right: Tensor, ends: Tensor, tiled: bool) -> Te
 
 
 @operator(lambda x, weight, *rest: tuple(x.new_empty(x.shape[0], weight.shape[1] // parts) for parts in (1, 2)))
-def _grouped_gate_up(x: Tensor, weight: Tensor, scales: Tensor, ends: Tensor, owners: Tensor) -> tuple[Tensor, Tensor]:
+def _grouped_gate_up(
+    x: Tensor, weight: Tensor, scales: Tensor, ends: Tensor, owners: Tensor, halves: bool
+) -> tuple[Tensor, Tensor]:
     from lamella.kernels.moe import grouped_triton
 
-    return grouped_triton.gate_up(x, weight, scales, ends, owners)
+    return grouped_triton.gate_up(x, weight, scales, ends, owners, halves)
 
 
 @operator(lambda grad, weight, pairs, scales, *rest: (pairs.new_empty(pairs.shape), scales.new_empty(scales.shape)))
 def _grouped_down_gradient(
-    grad: Tensor, weight: Tensor, pairs: Tensor, scales: Tensor, ends: Tensor, owners: Tensor
+    grad: Tensor, weight: Tensor, pairs: Tensor, scales: Tensor, ends: Tensor, owners: Tensor, halves: bool
 ) -> tuple[Tensor, Tensor]:
     from lamella.kernels.moe import grouped_triton
 
-    return grouped_triton.down_gradient(grad, weight, pairs, scales, ends, owners)
+    return grouped_triton.down_gradient(grad, weight, pairs, scales, ends, owners, halves)

@@ -59,7 +59,9 @@ def _multiply(x, weight, ends, owners, finish: tl.constexpr, arguments, SHAPE: t
             row, column, expert = tile // ACROSS * ROWS, tile % ACROSS * COLUMNS, tl.load(owners + tile // ACROSS)
             total = tl.zeros((ROWS, COLUMNS), tl.float32)
             for k in range(0, INNER, DEPTH):
-                if TRANSPOSED:
+                if len(weight.block_shape) == 4:
+                    right = weight.load([expert, column // 2, 0, k]).reshape(COLUMNS, DEPTH).T
+                elif TRANSPOSED:
                     right = weight.load([expert, column, k]).reshape(COLUMNS, DEPTH).T
                 else:
                     right = weight.load([expert, k, column]).reshape(DEPTH, COLUMNS)
@@ -98,7 +100,11 @@ def _finish_down_gradient(pieces, row, column, arguments):
             g, u = pairs.load([row, 2 * (column + i * PIECE)]).to(tl.float32).reshape(ROWS, PIECE, 2).split()
         dg, du, activation = swiglu_backward(pieces[i] * scale, g, u, pairs.dtype == tl.int32)
         grad_scale += tl.sum(pieces[i] * activation, 1)
-        grad_pairs.store([row, 2 * (column + i * PIECE)], tl.interleave(dg, du).to(grad_pairs.dtype))
+        if len(grad_pairs.block_shape) == 3:
+            grad_pairs.store([0, row, column + i * PIECE], dg.to(grad_pairs.dtype).reshape(1, ROWS, PIECE))
+            grad_pairs.store([1, row, column + i * PIECE], du.to(grad_pairs.dtype).reshape(1, ROWS, PIECE))
+        else:
+            grad_pairs.store([row, 2 * (column + i * PIECE)], tl.interleave(dg, du).to(grad_pairs.dtype))
     tl.store(grad_scales + column // (PIECE * len(pieces)) * rows + row + tl.arange(0, ROWS), grad_scale)
 
 
@@ -153,13 +159,18 @@ def _options(tiling: Tiling) -> dict[str, Any]:
     return options if tiling.registers is None else options | {"maxnreg": tiling.registers}
 
 
-def _launch(kernel: Any, tiling: Tiling, x: Tensor, weight: Tensor, transposed: bool, *rest: Any) -> None:
+def _launch(
+    kernel: Any, tiling: Tiling, x: Tensor, weight: Tensor, transposed: bool, *rest: Any, halves: bool = False
+) -> None:
     width = weight.shape[1 if transposed else 2]
     programs = len(x) // TILE_ROWS * ceil_div(width, tiling.columns)
     if tiling.persistent:
         programs = min(programs, torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 3)
-    block = (tiling.columns, tiling.depth) if transposed else (tiling.depth, tiling.columns)
-    operands = _blocks(x, TILE_ROWS, tiling.depth), _blocks(weight, 1, *block)
+    if halves:  # The copy engine interleaves them as it loads.
+        right = _blocks(weight.unflatten(1, (2, -1)).transpose(1, 2), 1, tiling.columns // 2, 2, tiling.depth)
+    else:
+        right = _blocks(weight, 1, *((tiling.columns, tiling.depth) if transposed else (tiling.depth, tiling.columns)))
+    operands = _blocks(x, TILE_ROWS, tiling.depth), right
     kernel[(programs,)](*operands, *rest, SHAPE=(len(weight), width, x.shape[1], transposed), **_options(tiling))
 
 
@@ -184,20 +195,25 @@ def outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return out
 
 
-def gate_up(x: Tensor, weight: Tensor, scales: Tensor, ends: Tensor, owners: Tensor) -> tuple[Tensor, Tensor]:
-    """The matmul with `weight`'s transpose, and its SwiGLU times `scales`."""
+def gate_up(
+    x: Tensor, weight: Tensor, scales: Tensor, ends: Tensor, owners: Tensor, halves: bool
+) -> tuple[Tensor, Tensor]:
+    """The matmul with `weight`'s transpose, always in pairs of a gate and its up; and its SwiGLU times `scales`."""
     tiling = _tiling("gate_up", x)
     piece = tiling.columns // tiling.pieces
     pairs, activation = x.new_empty(len(x), weight.shape[1]), x.new_empty(len(x), weight.shape[1] // 2)
     outputs = _blocks(pairs, TILE_ROWS, piece), _blocks(activation, TILE_ROWS, piece // 2)
-    _launch(grouped_gate_up, tiling, x, weight, True, ends, owners, scales, *outputs, _is_tuned(x))
+    _launch(grouped_gate_up, tiling, x, weight, True, ends, owners, scales, *outputs, _is_tuned(x), halves=halves)
     return pairs, activation
 
 
 def down_gradient(
-    grad: Tensor, weight: Tensor, pairs: Tensor, scales: Tensor, ends: Tensor, owners: Tensor
+    grad: Tensor, weight: Tensor, pairs: Tensor, scales: Tensor, ends: Tensor, owners: Tensor, halves: bool
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of `pairs` and `scales`, where that of the scaled SwiGLU is the matmul of `grad` and `weight`."""
+    """The gradients of `pairs` and `scales`, where that of the scaled SwiGLU is the matmul of `grad` and `weight`.
+
+    With `halves`, a row of the first has all its gates before its ups, as the weight that made `pairs` has.
+    """
     tiling = _tiling("down_gradient", grad)
     piece = tiling.columns // tiling.pieces
     grad_pairs = torch.empty_like(pairs)
@@ -205,6 +221,10 @@ def down_gradient(
     blocks = (
         _blocks(pairs.view(torch.int32), TILE_ROWS, piece) if _is_tuned(grad) else _blocks(pairs, TILE_ROWS, 2 * piece)
     )
-    outputs = _blocks(grad_pairs, TILE_ROWS, 2 * piece), grad_scales, len(scales)
+    if halves:
+        out = _blocks(grad_pairs.unflatten(1, (2, -1)).transpose(0, 1), 1, TILE_ROWS, piece)
+    else:
+        out = _blocks(grad_pairs, TILE_ROWS, 2 * piece)
+    outputs = out, grad_scales, len(scales)
     _launch(grouped_down_gradient, tiling, grad, weight, False, ends, owners, scales, blocks, *outputs)
     return grad_pairs, grad_scales.sum(0)

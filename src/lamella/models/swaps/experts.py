@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations import moe
 
 from lamella.backward.footprint import Footprint
 from lamella.errors import UserError
 from lamella.kernels.linear.projection import Projection
-from lamella.kernels.moe.grouped import expert_mlp
+from lamella.kernels.moe.grouped import expert_mlp, swiglu_of_halves
 from lamella.kernels.moe.permute import Routes
 from lamella.kernels.operators import widen
 from lamella.models.experts_config import ExpertsConfig
+from lamella.models.linear import is_intercepted
 from lamella.models.parts.base import Row
 from lamella.models.parts.experts import RoutedExperts
 from lamella.models.parts.router import BalancedRouter
@@ -29,7 +31,7 @@ def _top_k(config: Any) -> int:
 
 
 class SwappedExperts(Swap, RoutedExperts):
-    """Those that describe their layout to transformers' experts interface. The activation stays their own."""
+    """Those that describe their layout to transformers' interface. All but SwiGLU keep their own activation."""
 
     has_gate: bool
     has_bias: bool
@@ -47,6 +49,8 @@ class SwappedExperts(Swap, RoutedExperts):
         )
         self.count, self.hidden_size, self.width = self._projection("down_proj").weight.shape
         self.up_width, self.top_k = self.width * (1 + self.has_gate), _top_k(self.config)
+        splits_in_halves = self.has_gate and module._apply_gate.__func__ is getattr(moe, "_default_apply_gate", None)
+        self.is_swiglu = splits_in_halves and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation")
 
     def forward(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         out = super().forward(x, choices, weights)
@@ -60,6 +64,8 @@ class SwappedExperts(Swap, RoutedExperts):
     def _compute(self, rows: Tensor, up: Projection, down: Projection, scales: Tensor, routes: Routes) -> Tensor:
         module: Any = self
         bias = getattr(self, f"{self.weights[0]}_bias") if self.has_bias else None
+        if self.is_swiglu and not (self.transposed or is_intercepted(module.act_fn)):
+            return expert_mlp(rows, up, down, scales, routes, swiglu_of_halves, bias)
         return expert_mlp(rows, up, down, scales, routes, module._apply_gate if self.has_gate else module.act_fn, bias)
 
     def plan(self) -> Plan:
