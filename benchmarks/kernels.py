@@ -6,7 +6,6 @@ Times are medians over turns that alternate between ours and the peer's, so that
 """
 
 import argparse
-import inspect
 import statistics
 import traceback
 from functools import partial
@@ -170,16 +169,13 @@ def model_attention(heads, kv_heads, head_dim, window=None, sinks=False, documen
 
 
 def delta_rule():
-    """A layer of Qwen3.5-2B at 4 × 4096, packed, against transformers' PyTorch code, which does not pack."""
-    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+    """A layer of Qwen3.5-2B at 4 × 4096, against FLA, which first tunes its kernels for minutes."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     gates = torch.rand(2, 4, 4096, 16, device="cuda")
     inputs = [*(normal(4, 4096, 16, 128) for _ in range(3)), -gates[0], gates[1].bfloat16()]
-    positions = torch.cat([torch.arange(size) for size in PACKED]).cuda()[None]
-    ours = both_ways(lambda *x: gated_delta_rule(*x, positions), *inputs)
-    in_pytorch = inspect.unwrap(torch_chunk_gated_delta_rule)
-    peer = both_ways(lambda *x: in_pytorch(*x, use_qk_l2norm_in_kernel=True)[0], *inputs)
-    return compare(4 * 4096, "tokens/s", ours, "transformers", peer, head_start=True)
+    peer = both_ways(lambda *x: chunk_gated_delta_rule(*x, use_qk_l2norm_in_kernel=True)[0], *inputs)
+    return compare(4 * 4096, "tokens/s", both_ways(gated_delta_rule, *inputs), "FLA", peer, head_start=True)
 
 
 def convolution():

@@ -5,7 +5,18 @@ from importlib import metadata
 
 import torch
 
-_PACKAGES = {"torch", "triton", "transformers", "liger_kernel", "torchtitan", "torchao", "peft", "trl", "unsloth"}
+_PACKAGES = {
+    "torch",
+    "triton",
+    "transformers",
+    "liger_kernel",
+    "torchtitan",
+    "torchao",
+    "peft",
+    "trl",
+    "unsloth",
+    "fla_core",
+}
 
 
 def merge(path, rows):

@@ -50,6 +50,11 @@ def test_a_published_model_is_planned_from_its_config_alone(tmp_path):
     assert published["breakdown"]["parameters"] == quantized["breakdown"]["parameters"]
 
 
+def test_packed_weights_count_as_many_parameters_as_their_floats(llama_8b):
+    for options in (QLORA, {"lora_rank": 16}):
+        assert "8,072,204,288 parameters" in str(lamella.plan(llama_8b, memory="80GiB", **options))
+
+
 @pytest.mark.gpu
 def test_an_embedding_on_the_host_takes_none_of_the_gpus_memory():
     values, ids = torch.randn(1000, 256).bfloat16(), torch.randint(1000, (77,))

@@ -1,16 +1,20 @@
 """What a run says of its model before the first step."""
 
+import math
 from collections.abc import Iterable
 
 from torch import nn
 
 from lamella.models.parts.base import Part, outside_parts
 from lamella.models.parts.head import language_head
+from lamella.models.quantized import packed_matrices
 
 
 def describe_model(model: nn.Module, blocks: Iterable[nn.Module]) -> str:
     """How many parameters train, which parts run on Lamella's kernels, and which layers of the blocks do not."""
-    total, trained = (sum(p.numel() for p in model.parameters() if p.requires_grad or every) for every in (True, False))
+    unpacked = {each.parameter: math.prod(each.shape) for each in packed_matrices(model)}
+    total = sum(unpacked.get(parameter, parameter.numel()) for parameter in model.parameters())
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     said = [f"Model: {total:,} parameters, of which {'all' if trained == total else f'{trained:,}'} train."]
     fast = [module.kind for module in model.modules() if isinstance(module, Part) and module.kind]
     if fast := [*dict.fromkeys(fast), *["fused loss"] * (language_head(model) is not None)]:

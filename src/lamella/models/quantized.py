@@ -71,3 +71,8 @@ def matrices(model: nn.Module, linears: Iterable[str]) -> dict[str, Matrix]:
         if isinstance(layer, RoutedExperts):
             found |= {f"{name}.{attribute}": Matrix(layer, attribute) for attribute in layer.weights}
     return found
+
+
+def packed_matrices(model: nn.Module) -> list[Matrix]:
+    linears = [name for name, layer in model.named_modules() if format_of(layer).packed]
+    return [each for each in matrices(model, linears).values() if each.format.packed]

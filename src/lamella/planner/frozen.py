@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from lamella.models.linear import format_of
-from lamella.models.quantized import matrices
+from lamella.models.quantized import packed_matrices
 from lamella.residency import mapped_from_host
 from lamella.state.weights import tied_names
 
@@ -22,8 +21,7 @@ class Dequantizing(NamedTuple):
 
 
 def count_dequantizing(model: nn.Module) -> Dequantizing:
-    linears = [name for name, layer in model.named_modules() if format_of(layer).packed]
-    packed = [each for each in matrices(model, linears).values() if each.format.packed]
+    packed = packed_matrices(model)
     at_once = max((each.dequantized_at_once for each in packed), default=0)
     return Dequantizing(at_once, sum(math.prod(each.shape) for each in packed))
 
