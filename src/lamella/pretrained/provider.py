@@ -34,6 +34,7 @@ from lamella.pretrained.added_tokens import AddedTokens
 from lamella.pretrained.architectures import Architecture, OwnDecoder
 from lamella.pretrained.balancing import set_balancing
 from lamella.pretrained.heads import carries_over, head_settings, stated_labels, stored_head, task_of
+from lamella.pretrained.late_sklearn import defer_sklearn
 from lamella.pretrained.model_card import recorded_results, write_card
 from lamella.pretrained.peft_format import TEMPLATE
 from lamella.pretrained.providers import ModelProvider
@@ -77,6 +78,7 @@ class Pretrained(ModelProvider):
         # The weights are fetched later, once the options and the data have been accepted.
         self.source = source = source or Source(options)
         self.options, self.folder = options, source.folder
+        defer_sklearn()
         try:
             self.hugging_face_config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:  # Its validators raise errors of many unrelated types.
