@@ -11,6 +11,7 @@ from typing import Any
 from lamella.errors import UserError
 
 _REFERENCE = re.compile(r"(?P<source>.+\.py|[A-Za-z_]\w+(\.\w+)*):(?P<name>[A-Za-z_]\w*)")
+_loaded: set[str] = set()
 
 
 def resolve(value: Any) -> Any:
@@ -19,10 +20,16 @@ def resolve(value: Any) -> Any:
     if match is None or Path(value).exists():
         return value
     source, name = match["source"], match["name"]
+    _loaded.add(source)
     module = _load_file(Path(source)) if source.endswith(".py") else _import(source)
     if not hasattr(module, name):
         raise UserError(f"{source} defines nothing called {name!r}.")
     return getattr(module, name)
+
+
+def any_resolved() -> bool:
+    """Whether a reference has brought a user's code into this process."""
+    return bool(_loaded)
 
 
 def describe(value: Any) -> str:

@@ -1,5 +1,6 @@
 """From the command line to one of the commands, and from its mistakes to an exit code."""
 
+import atexit
 import errno
 import gc
 import io
@@ -9,8 +10,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 from difflib import get_close_matches
+from pathlib import Path
 
 from lamella.errors import UserError, shorten
+from lamella.references import any_resolved
 
 USER_ERROR, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 
@@ -39,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:
         # While torch and transformers are imported, full collections find nothing and take a tenth of the time.
         gc.set_threshold(*gc.get_threshold()[:2], 200)
+        atexit.register(_skip_last_collections)
     _print_any_text()
     logging.basicConfig(format="%(message)s")
     warnings.formatwarning = lambda message, *origin, **more: f"Warning: {shorten(str(message))}\n"
@@ -65,6 +69,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except OSError:
             _drop_output()
         raise SystemExit(USER_ERROR) from None
+
+
+def _skip_last_collections() -> None:
+    """Python takes over a second to collect torch's objects as it exits. A user's may still have a file to flush."""
+    is_ours = Path(sys.argv[0]).name == "lamella" or getattr(sys.modules["__main__"], "__package__", "") == "lamella"
+    if is_ours and not any_resolved():
+        gc.freeze()
 
 
 def _print_any_text() -> None:
