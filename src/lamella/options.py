@@ -55,6 +55,11 @@ _LISTS_OF_NAMES = (
     "reward",
 )
 
+# These options may be Python objects, of which the config keeps only a name.
+SINGLE_OBJECTS = ("model", "task", "optimizer", "schedule", "rollout", "teacher")
+LISTED_OBJECTS = ("trackers", "passes", "reward")
+DATA_OBJECTS = ("data", "eval_data")
+
 # Checked here, so that a slip is answered before torch loads.
 CHOICES = {
     "optimizer": ("adamw", "adam", "sgd", "muon"),

@@ -10,21 +10,31 @@ from typing import Any
 
 from lamella.errors import UserError
 
-_REFERENCE = re.compile(r"(?P<source>.+\.py|[A-Za-z_]\w+(\.\w+)*):(?P<name>[A-Za-z_]\w*)")
+_REFERENCE = re.compile(r"(.+\.py|[A-Za-z_]\w+(\.\w+)*):[A-Za-z_]\w*")
 _loaded: set[str] = set()
 
 
 def resolve(value: Any) -> Any:
     """The object that `value` refers to; anything that is no reference comes back as it is."""
-    match = _REFERENCE.fullmatch(value) if isinstance(value, str) else None
-    if match is None or Path(value).exists():
+    if not is_reference(value):
         return value
-    source, name = match["source"], match["name"]
+    require_file(value)
+    source, _, name = value.rpartition(":")
     _loaded.add(source)
     module = _load_file(Path(source)) if source.endswith(".py") else _import(source)
     if not hasattr(module, name):
         raise UserError(f"{source} defines nothing called {name!r}.")
     return getattr(module, name)
+
+
+def is_reference(value: Any) -> bool:
+    return isinstance(value, str) and bool(_REFERENCE.fullmatch(value)) and not Path(value).exists()
+
+
+def require_file(reference: str) -> None:
+    source = reference.rpartition(":")[0]
+    if source.endswith(".py") and not Path(source).is_file():
+        raise UserError(f"There is no Python file {Path(source)}.")
 
 
 def any_resolved() -> bool:
@@ -47,8 +57,6 @@ def _import(name: str) -> ModuleType:
 
 
 def _load_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise UserError(f"There is no Python file {path}.")
     name = f"lamella_user:{path.resolve()}".replace(".", "_")
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)

@@ -20,6 +20,7 @@ from lamella.optim import create_optimizer, preset
 from lamella.options import CHOICES, RunConfig, flag, read_yaml
 from lamella.parallel.pipeline.schedules import SCHEDULES
 from lamella.ranges import bounds
+from lamella.state.run_signs import CONFIG_HEADER
 from tests.support.fuzzing import SCALE, SEED
 from tests.support.tiny import chat_rows, tiny_model, write_jsonl
 
@@ -140,6 +141,62 @@ def test_help_and_a_mistake_in_the_options_do_not_wait_for_torch():
         "for line in [*(f'{name} --help' for name in COMMANDS), *(train + slip for slip in slips)]:\n"
         "    with contextlib.suppress(SystemExit): main(line.split())\n"
         "    assert not {'torch', 'numpy', 'transformers'} & sys.modules.keys(), line\n"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+SLIPS = {
+    "--task stf": "There is no task 'stf'. Choose sft, dpo",
+    "--task tasks.py:Mine": "There is no Python file tasks.py.",
+    "--passes [clap]": "Unknown pass 'clap'; set its name to clip",
+    "--data chat.jsonl": "There is no data file or folder 'chat.jsonl'",
+    "--eval-data held/*.jsonl": "There is no data file or folder 'held/*.jsonl'",
+    "--eval-data chats.jsonl --eval-fraction 0.1": "Both --eval-data and --eval-fraction",
+    "--mix 1 2": "--mix has 2 shares for 1 data sources",
+    "--chat-template chatlm": "'chatlm' holds no chat template",
+    "--model ./modle": "The model folder './modle' does not exist",
+    "--model modle": "There is no folder modle",
+    "--model run": "run has no config.json",
+    "--revision main": "model is a folder",
+}
+
+
+def test_a_misspelt_name_or_path_is_refused_without_torch_as_the_library_refuses_it(files, folder, capsys):
+    (folder / "run").mkdir()
+    (folder / "run/config.yaml").write_text(CONFIG_HEADER + BASE.replace("./", ""))
+    lines = [["train", "run/config.yaml", *slip.split()] for slip in SLIPS]
+    script = (
+        f"import contextlib, sys\nfrom lamella.cli import main\nfor line in {lines}:\n"
+        "    with contextlib.suppress(SystemExit): main(line)\n"
+        "    assert not {'torch', 'transformers'} & sys.modules.keys(), line\n"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    capsys.readouterr()
+    for line, cause, early in zip(lines, SLIPS.values(), result.stderr.splitlines(), strict=True):
+        with pytest.raises(SystemExit):
+            main([*line, "--quiet"])  # With torch loaded, nothing is checked early.
+        assert cause in early and early in capsys.readouterr().err
+
+
+def test_the_early_checks_let_through_what_may_be_right(files, folder):
+    (folder / "run").mkdir()
+    (folder / "run/config.yaml").write_text(CONFIG_HEADER + BASE)
+    (folder / "mine.py").touch()
+    train = "RunConfig run/config.yaml "
+    lines = [
+        train + '--task dpo --passes [top_k,{"name":clip}] --chat-template chatml',
+        train + "--data *.jsonl owner/name@part:train --mix 1 2",
+        train + "--model mine.py:Provider --task added-by-mine --data made-by-mine.jsonl",
+        train + "--task package.module:Mine",
+        "ChatConfig --model run",
+    ]
+    script = (
+        "import sys\nfrom lamella.cli import commands\n"
+        f"for kind, *flags in map(str.split, {lines}):\n"
+        "    commands.Invocation('', '', flags).options(getattr(commands, kind))\n"
+        "assert 'torch' not in sys.modules\n"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal, TypeVar
 import tyro
 from pydantic.fields import FieldInfo
 
+from lamella.cli.early_checks import check_early
 from lamella.errors import UserError
-from lamella.options import KNOWN_ELSEWHERE_AS, Options, RunConfig, flag, read_yaml, sections
+from lamella.options import KNOWN_ELSEWHERE_AS, ModelConfig, RunConfig, flag, read_yaml, sections
 from lamella.plain_yaml import load_yaml
 from lamella.ranges import bounds, describe_range
+from lamella.state.run_signs import is_run
 
-T = TypeVar("T", bound=Options)
+T = TypeVar("T", bound=ModelConfig)
 F = TypeVar("F")
 
 # On the command line, these take YAML, as in --passes '[{name: clip, max_norm: 1}]'.
@@ -51,7 +53,9 @@ class Invocation:
             values = {name: value for name, value in values.items() if name not in ("steps", "epochs")}
         values |= given | {name: load_yaml(given[name], flag(name)) for name in _STRUCTURED if name in given}
         _refuse_booleans(values, fields)
-        return kind.read({name: value for name, value in values.items() if name not in idle})
+        options = kind.read({name: value for name, value in values.items() if name not in idle})
+        check_early(options)
+        return options
 
     def flags(self, kind: type[F]) -> F:
         """For a command without an options file: fill a dataclass."""
@@ -82,12 +86,9 @@ def _read_file(path: Path) -> dict[str, Any]:
     values = read_yaml(path)
     if "json" in values:
         values["as_json"] = values.pop("json")  # pydantic has taken the plain name.
-    if path.name == "config.yaml" and "out" in values:
-        from lamella.state.run_folder import is_run
-
-        # The record of a run that was copied or moved stands for the folder that it is in, not for the original.
-        if is_run(path.parent):
-            values["out"] = path.parent
+    # The record of a run that was copied or moved stands for the folder that it is in, not for the original.
+    if path.name == "config.yaml" and "out" in values and is_run(path.parent):
+        values["out"] = path.parent
     return values
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from lamella.data.tokenize.columns import mapping_fault
+from lamella.errors import UserError
 
 
 class DataOptions(BaseModel):
@@ -58,3 +59,10 @@ class DataOptions(BaseModel):
         except LookupError:
             raise ValueError(f"{name!r} is no known text encoding; try utf-8, cp1252 or cp1251") from None
         return name
+
+
+def require_options_fit_sources(options: DataOptions, sources: int, has_eval_data: bool) -> None:
+    if options.mix and len(options.mix) != sources:
+        raise UserError(f"--mix has {len(options.mix)} shares for {sources} data sources. Give one for each.")
+    if has_eval_data and options.eval_fraction:
+        raise UserError("Both --eval-data and --eval-fraction are set. Choose one.")

@@ -12,7 +12,7 @@ from lamella.data.batch.dataset import TokenRows
 from lamella.data.classes import class_names, doubts_about_classes, find_problem
 from lamella.data.images.processor import ImageProcessor
 from lamella.data.images.rows import with_images
-from lamella.data.options import DataOptions
+from lamella.data.options import DataOptions, require_options_fit_sources
 from lamella.data.read.sources import Source, files_of, find_sources, listed
 from lamella.data.row_formats import row_format
 from lamella.data.tokenize.cache import digest
@@ -100,10 +100,7 @@ def _prepare(
     eval_sources = find_sources([] if eval_data is None else eval_data)
     if not sources:
         raise UserError("There is no data. Name at least one file with --data.")
-    if options.mix and len(options.mix) != len(sources):
-        raise UserError(f"--mix has {len(options.mix)} shares for {len(sources)} data sources. Give one for each.")
-    if eval_sources and options.eval_fraction:
-        raise UserError("Both --eval-data and --eval-fraction are set. Choose one.")
+    require_options_fit_sources(options, len(sources), bool(eval_sources))
     if options.chat_template:
         tokenizer.chat_template = load_template(options.chat_template)
 

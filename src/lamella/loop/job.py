@@ -22,7 +22,17 @@ from lamella.loop.engine import Engine, build_model
 from lamella.loop.generation.answers import Answers
 from lamella.loop.streams import Stream, is_stream
 from lamella.optim import Schedule
-from lamella.options import ComputeOptions, JobConfig, LoraOptions, ModelConfig, RunConfig, flag
+from lamella.options import (
+    DATA_OBJECTS,
+    LISTED_OBJECTS,
+    SINGLE_OBJECTS,
+    ComputeOptions,
+    JobConfig,
+    LoraOptions,
+    ModelConfig,
+    RunConfig,
+    flag,
+)
 from lamella.parallel import Mesh, Plan, launch
 from lamella.parallel.launcher.slurm import adopt_slurm_task
 from lamella.parallel.mesh import without_timeout
@@ -34,10 +44,6 @@ from lamella.tasks.registry import TASKS, make_task
 T = TypeVar("T")
 Config = TypeVar("Config", bound=ModelConfig, covariant=True)
 
-# These options may be Python objects, of which the config keeps only a name.
-_SINGLE_OBJECTS = ("model", "task", "optimizer", "schedule", "rollout", "teacher")
-_LISTED_OBJECTS = ("trackers", "passes", "reward")
-_DATA_OBJECTS = ("data", "eval_data")
 _MOST_LOCAL_RANKS = 128
 
 
@@ -61,7 +67,7 @@ class Job(Generic[Config]):
     def object(self, name: str) -> Any:
         """An option's value as it was given or, for a reference, the object that it names."""
         value = self._given.get(name, getattr(self.config, name, None))
-        if name not in _LISTED_OBJECTS:
+        if name not in LISTED_OBJECTS:
             return resolve(value)
         return [resolve(item) for item in (_listed(value))]
 
@@ -262,12 +268,12 @@ def _plain(name: str, value: Any) -> Any:
             "parameters exist only once the model is laid out. An optimizer's takes (model, total_steps), and a "
             "schedule's (optimizer, total_steps)."
         )
-    if name in _DATA_OBJECTS:
+    if name in DATA_OBJECTS:
         return [describe(item) for item in (value if are_paths(value) else [value])]
-    if name in _LISTED_OBJECTS and (isinstance(value, list | tuple | os.PathLike) or callable(value)):
+    if name in LISTED_OBJECTS and (isinstance(value, list | tuple | os.PathLike) or callable(value)):
         return [item if isinstance(item, Mapping) else describe(item) for item in _listed(value)]
     is_object = callable(value) or isinstance(value, os.PathLike | Task | ModelProvider)
-    return describe(value) if name in _SINGLE_OBJECTS and is_object else value
+    return describe(value) if name in SINGLE_OBJECTS and is_object else value
 
 
 def _is_hugging_face(model: Any) -> bool:

@@ -19,7 +19,8 @@ from lamella.pretrained.source import Source, unpack_tokenizer
 from lamella.state import model_state, read_checkpoint
 from lamella.state.checkpoints import CheckpointWeights, retry_if_pruned
 from lamella.state.mappers import LazyTensors
-from lamella.state.run_folder import RunFolder, is_run
+from lamella.state.run_folder import RunFolder
+from lamella.state.run_signs import is_run
 
 _NOT_SETTINGS = ("weights", "adapter")
 

@@ -23,7 +23,7 @@ from lamella.pretrained import peft_format
 from lamella.pretrained.peft_format import StoredAdapter, read_adapter
 from lamella.state import read_weights, resolve_model
 from lamella.state.hub import CARD, LEGAL_FILES, TOKENIZER_FILES, fetch, hub_id_of
-from lamella.state.run_folder import is_run
+from lamella.state.run_signs import is_run
 from lamella.state.weights import fingerprint
 
 

@@ -24,7 +24,8 @@ from lamella.state.mappers import LazyTensors, listed
 from lamella.state.optimizer_state import NumericSettings, describe_optimizer, numeric_settings, restore_optimizer
 from lamella.state.pieces import Piece, assign_writers, piece_of
 from lamella.state.rank_group import RankGroup
-from lamella.state.storage import RECORD, CheckpointPruned, StoredCheckpoint, find_damage, read_record, write_checkpoint
+from lamella.state.run_signs import RECORD
+from lamella.state.storage import CheckpointPruned, StoredCheckpoint, find_damage, read_record, write_checkpoint
 from lamella.state.trees import flatten, unflatten
 
 T = TypeVar("T")

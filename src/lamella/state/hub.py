@@ -152,6 +152,13 @@ def is_hub_id(name: str) -> bool:
     return True
 
 
+def is_cached(name: str) -> bool:
+    """Whether the Hub's cache has anything of a model with this id."""
+    from huggingface_hub import constants
+
+    return os.path.isdir(Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}"))  # noqa: PTH112
+
+
 def _fetch_model(name: str, weights: bool, allow_pickle: bool, revision: str | None) -> Path:
     # Naming the files leaves out the copies in other formats that many repositories hold.
     folder = fetch(name, [*SETTINGS_FILES, SAFE_WEIGHTS + INDEX, "adapter_config.json"], revision)

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import warnings
 from collections.abc import Mapping
 from io import FileIO
@@ -17,14 +16,10 @@ from filelock import FileLock, Timeout
 from lamella.errors import UserError
 from lamella.host import supports_locks
 from lamella.paths import user_path
-from lamella.state.files import check_format, draft_of, publish, reading, writing
+from lamella.state.files import check_format, draft_of, publish, writing
 from lamella.state.rank_group import RankGroup
-from lamella.state.storage import RECORD
+from lamella.state.run_signs import CONFIG_HEADER, FORMAT, is_run, stated_format
 
-# The version of the folder's layout. It stands in a comment, so that config.yaml remains a file of options.
-FORMAT = 1
-_CONFIG_HEADER = f"# The resolved settings of a Lamella run, format {FORMAT}.\n"
-_STATED_FORMAT = re.compile(rb"# The resolved settings of a Lamella run, format ([0-9]{1,9})\.")
 # A job that was just killed holds the lock until the system has cleared it away.
 _LOCK_PATIENCE_S = 2.0
 
@@ -39,7 +34,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
-        check_format(self.path, _stated_format(self.path), FORMAT)
+        check_format(self.path, stated_format(self.path), FORMAT)
         self._ranks = RankGroup(group)
         self._lock = FileLock(self.path / ".lock", thread_local=False)
         self._file: FileIO | None = None
@@ -120,7 +115,7 @@ class RunFolder:
         with writing(self.path):
             draft = draft_of(self.config)
             text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
-            draft.write_text(_CONFIG_HEADER + text, encoding="utf-8")
+            draft.write_text(CONFIG_HEADER + text, encoding="utf-8")
             publish(draft, self.config)
 
             self._line, self._line_start, self._end = {}, 0, 0
@@ -134,21 +129,6 @@ class RunFolder:
             draft.write_bytes(b"".join(kept))
             publish(draft, self.metrics)
             self._file = FileIO(self.metrics, "r+")
-
-
-def is_run(folder: Path) -> bool:
-    """Either sign will do, since people delete parts of a run."""
-    return _stated_format(folder) is not None or any(folder.glob(f"checkpoints/step-*/{RECORD}"))
-
-
-def _stated_format(folder: Path) -> int | None:
-    config = folder / "config.yaml"
-    try:
-        with reading(config):
-            stated = _STATED_FORMAT.match(config.read_bytes())
-    except OSError:
-        return None
-    return int(stated[1]) if stated else None
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -19,7 +19,7 @@ from lamella.state.hub import INDEX, SETTINGS_FILES
 from lamella.state.mappers import LazyTensors, Mapper
 from lamella.state.pieces import assign_writers, piece_of
 from lamella.state.rank_group import RankGroup
-from lamella.state.run_folder import is_run
+from lamella.state.run_signs import is_run
 from lamella.state.weights import model_state
 
 Transform = Callable[[str, Mapping[str, Tensor]], Tensor | None]

@@ -25,9 +25,9 @@ from lamella.errors import UserError
 from lamella.state.files import MISSING, check_format, discard, draft_of, publish, reading, writing
 from lamella.state.pieces import Box, Piece, piece_of
 from lamella.state.rank_group import RankGroup
+from lamella.state.run_signs import RECORD
 
 FORMAT = 1
-RECORD = "state.json"
 _METADATA = ".metadata"
 _CHECKSUMS = "SHA256SUMS"
 # One thread serializes, or checksums, more slowly than a disk writes. Files of this size are handled side by side.

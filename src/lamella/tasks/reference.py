@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from lamella.errors import UserError
 from lamella.options import JobConfig, RunConfig, read_yaml
 from lamella.paths import user_path
-from lamella.state.run_folder import RunFolder, is_run
+from lamella.state.run_folder import RunFolder
+from lamella.state.run_signs import is_run
 from lamella.tasks.base import Engine, Inputs
 from lamella.tasks.documents import Batch, DocumentTask, spans, sums
 from lamella.tasks.sampling import sample_replies

@@ -2,34 +2,17 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from pkgutil import resolve_name
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from lamella.built_in import TASK_CLASSES, unknown_task
 from lamella.errors import UserError
 from lamella.options import ModelOptions
 from lamella.tasks.base import FunctionTask, Task
-from lamella.tasks.classification import Classification
-from lamella.tasks.distillation import Distillation
-from lamella.tasks.embedding import Embedding
-from lamella.tasks.grpo import Grpo
-from lamella.tasks.language import LanguageModelling
-from lamella.tasks.preference import Preference
-from lamella.tasks.reward import Reward
-from lamella.tasks.tagging import Tagging
-from lamella.tasks.unpaired import Unpaired
 
-TASKS: dict[str, type[Task]] = {
-    "sft": LanguageModelling,
-    "dpo": Preference,
-    "kto": Unpaired,
-    "reward": Reward,
-    "grpo": Grpo,
-    "distill": Distillation,
-    "classify": Classification,
-    "tag": Tagging,
-    "embed": Embedding,
-}
+TASKS: dict[str, type[Task]] = {name: resolve_name(place) for name, place in TASK_CLASSES.items()}
 
 
 def make_task(given: Any, config: ModelOptions, objects: Mapping[str, Any] = {}) -> Task:
@@ -39,7 +22,7 @@ def make_task(given: Any, config: ModelOptions, objects: Mapping[str, Any] = {})
         flagged = {name: objects.get(name, getattr(config, name)) for name in kind.flags} | own_defaults(kind, config)
         return kind(**flagged | dict(_argument(kind, pair) for pair in config.task_options))
     if not (isinstance(kind, Task) or callable(kind)):
-        raise UserError(f"There is no task {given!r}. Choose {', '.join(TASKS)}, or name your own as file.py:name.")
+        raise unknown_task(given, TASKS)
     if config.task_options:
         raise UserError(f"--task-options go to a task's constructor, and {config.task} is no class. Leave them out.")
     return kind if isinstance(kind, Task) else FunctionTask(kind)

@@ -3,22 +3,15 @@
 import inspect
 from collections.abc import Mapping
 from functools import partial, update_wrapper
+from pkgutil import resolve_name
 from typing import Any
 
-from lamella.backward.passes.builtin import Clip, Decay, Noise, Pass, Quantize, Statistics, TopK
-from lamella.backward.passes.synthetic import Synthetic
+from lamella.backward.passes.builtin import Pass
+from lamella.built_in import PASS_CLASSES, unknown_pass
 from lamella.errors import UserError
 from lamella.references import resolve
 
-_PASSES = {
-    "clip": Clip,
-    "quantize": Quantize,
-    "top_k": TopK,
-    "noise": Noise,
-    "decay": Decay,
-    "synthetic": Synthetic,
-    "statistics": Statistics,
-}
+_PASSES = {name: resolve_name(place) for name, place in PASS_CLASSES.items()}
 
 
 def pass_from_spec(spec: Any, seed: int = 0) -> Pass:
@@ -33,7 +26,7 @@ def pass_from_spec(spec: Any, seed: int = 0) -> Pass:
     given = options.pop("name", None)
     target, name = _PASSES.get(str(given)) or resolve(given), getattr(given, "__name__", given)
     if isinstance(target, str | None):
-        raise UserError(f"Unknown pass {name!r}; set its name to {', '.join(_PASSES)} or package.module:attribute.")
+        raise unknown_pass(name)
     if not callable(target) or (inspect.isclass(target) and not issubclass(target, Pass)):
         raise UserError(f"{name!r} is neither a function nor a subclass of lamella.backward.Pass.")
     # YAML reads 1e-3 as text.

@@ -131,6 +131,12 @@ def find_sources(data: Any, keep_apart: bool = False) -> list[Source]:
     return [Files(f"{files[0].name} and {len(files) - 1:,} more", paths, warnings)]
 
 
+def require_source(name: str) -> None:
+    """Refuse a path or glob that finds nothing. No folder is searched, and the Hub is not asked."""
+    if not (os.path.exists(user_path(name)) or _as_hub_id(name)):  # noqa: PTH110 (Path.exists may raise)
+        _source(name, name)
+
+
 def files_of(sources: list[Source]) -> set[Path]:
     return {path.resolve() for source in sources if isinstance(source, Files) for path in source.paths}
 
@@ -193,9 +199,14 @@ def _named(name: str) -> Source:
     matches = sorted(map(Path, glob.glob(str(path), recursive=True))) if name else []  # noqa: PTH207
     if files := [match for match in matches if _is_file(match)]:
         return Files(name, files)
-    if (hub := _HUB_ID.fullmatch(name)) and not named_format(path) and not Path(path.parts[0]).exists():
+    if hub := _as_hub_id(name):
         return Records(name, _load_from_hub(name, hub["path"], hub["name"], hub["split"] or "train"))
     raise UserError(f"There is no data file or folder {name!r}. Check the path (the current folder is {Path.cwd()}).")
+
+
+def _as_hub_id(name: str) -> re.Match[str] | None:
+    hub, path = _HUB_ID.fullmatch(name), user_path(name)
+    return hub if hub and not named_format(path) and not Path(path.parts[0]).exists() else None
 
 
 def _is_file(path: Path) -> bool:

@@ -19,7 +19,8 @@ from lamella.loop.generation.prompts import load_prompts
 from lamella.loop.job import Job
 from lamella.options import read_yaml
 from lamella.paths import user_path
-from lamella.state.run_folder import RunFolder, is_run
+from lamella.state.run_folder import RunFolder
+from lamella.state.run_signs import is_run
 from lamella.tasks.completing import Completing
 
 

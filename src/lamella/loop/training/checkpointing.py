@@ -24,7 +24,8 @@ from lamella.parallel import ParallelModel
 from lamella.planner.planning import MemoryPlan
 from lamella.pretrained.providers import ModelProvider
 from lamella.state import Checkpoints, model_state
-from lamella.state.run_folder import RunFolder, is_run
+from lamella.state.run_folder import RunFolder
+from lamella.state.run_signs import is_run
 from lamella.state.storage import first_identity
 from lamella.state.trees import flatten
 from lamella.tasks.base import Task
