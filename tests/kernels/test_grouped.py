@@ -9,9 +9,10 @@ from lamella.errors import UserError
 from lamella.kernels import use_backend
 from lamella.kernels.backend import wants_triton
 from lamella.kernels.linear.projection import Projection
+from lamella.kernels.moe.clamped import ClampedSwiglu
 from lamella.kernels.moe.grouped import expert_mlp, grouped_linear, grouped_mlp, swiglu_of_halves
 from lamella.kernels.moe.permute import TILE_ROWS, combine, permute, sort_by_expert, top_experts
-from tests.kernels.compare import TOLERANCE, TRITON_DEVICE, everywhere, relative_error, results
+from tests.kernels.compare import TOLERANCE, TRITON_DEVICE, assert_matches, everywhere, relative_error, results
 from tests.kernels.compiling import compile_launches
 
 EXPERTS, IDLE = 4, 2
@@ -83,6 +84,20 @@ def test_the_mixture_matches_a_dense_formula_and_an_idle_expert_gets_zeros(
 @everywhere
 def test_gates_and_ups_may_be_two_halves_of_the_weight(backend, device, dtype):
     assert_mixture_matches(backend, device, dtype, 140, 40, 72, mixture_of_halves)
+
+
+@pytest.mark.parametrize("width", [5, 72])
+@pytest.mark.parametrize(
+    ("device", "dtype"), [(TRITON_DEVICE, torch.float32), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)]
+)
+def test_the_clamped_activation_with_its_biases_and_scales(device, dtype, width):
+    def formula(wide, biases, scales):
+        gate, up = (wide + biases.repeat_interleave(TILE_ROWS, 0)).unflatten(1, (-1, 2)).unbind(2)
+        return F.silu(1.7 * gate.clamp(max=1.5)) / 1.7 * (F.hardtanh(up, -1.5, 1.5) + 1) * scales[:, None]
+
+    wide = torch.randn(2 * TILE_ROWS, 2 * width, device=device, dtype=dtype)
+    inputs = wide, torch.randn(2, 2 * width, device=device), torch.rand(len(wide), device=device)
+    assert_matches(ClampedSwiglu(1.7, 1.5).fused, formula, inputs, "triton")
 
 
 @pytest.mark.gpu
@@ -175,6 +190,9 @@ def launch_all(dtype):
     ):
         for each in (mixture, mixture_of_halves):
             results(each(choices), operands(64, 2048, 768, dtype=dtype))
+        results(
+            ClampedSwiglu(1.7, 7.0).fused, [torch.ones(256, 5760, dtype=dtype), torch.ones(2, 5760), torch.ones(256)]
+        )
 
 
 def test_the_kernels_compile_for_nvidia_and_amd_without_spills_or_atomics():

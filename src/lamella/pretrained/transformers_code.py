@@ -23,9 +23,10 @@ from lamella.models.parts.base import Row, count_flops
 from lamella.models.parts.head import Head, LogitSettings, language_head, with_fused_loss
 from lamella.models.swaps.chain import ChainedModel
 from lamella.models.swaps.costs import chained_footprint
-from lamella.models.swaps.experts import SwappedExperts, balance_routers
+from lamella.models.swaps.experts import SwappedExperts
 from lamella.models.swaps.linear_attention import GatedDeltaNet
 from lamella.models.swaps.plan import chained_plan
+from lamella.models.swaps.router import balance_routers
 from lamella.models.transformers_model import TransformersModel, empty_parameters, initial_weights
 from lamella.models.vision.families import takes_images
 from lamella.parallel import Plan

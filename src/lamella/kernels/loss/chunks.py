@@ -9,6 +9,7 @@ from torch import Tensor
 from lamella.errors import UserError
 from lamella.kernels.backend import wants_triton
 from lamella.kernels.linear.waves import whole_waves
+from lamella.kernels.linear.widening import add_matmul
 from lamella.kernels.operators import full_precision, operator, widen
 
 IGNORED = -100
@@ -125,15 +126,6 @@ def _can_fuse(hidden: Tensor, head: Head) -> bool:
     from lamella.kernels.mlp import matmul_triton
 
     return matmul_triton.accepts(hidden, head.weight)
-
-
-def add_matmul(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    """`total + a @ b` in fp32 at least, in place."""
-    if not a.is_cuda or a.itemsize > 2:
-        return widen(a) @ widen(b) if total is None else total.addmm_(widen(a), widen(b))
-    if total is None:
-        return torch.mm(a, b, out_dtype=torch.float32)
-    return torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
 
 
 def _run_chunks(

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lamella.errors import UserError
 from lamella.kernels.backend import wants_triton
-from lamella.kernels.loss.chunks import DEPTH, IGNORED, add_matmul, scaled_cat, select_tokens
+from lamella.kernels.linear.widening import add_matmul
+from lamella.kernels.loss.chunks import DEPTH, IGNORED, scaled_cat, select_tokens
 from lamella.kernels.loss.cross_entropy import NO_GRADIENTS, default_chunk_tokens
 from lamella.kernels.operators import check_floats, full_precision, refuse_second_derivative, widen
 

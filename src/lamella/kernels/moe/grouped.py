@@ -12,6 +12,7 @@ from lamella.errors import UserError
 from lamella.kernels.linear.format import DENSE, WeightFormat
 from lamella.kernels.linear.projection import Projection
 from lamella.kernels.mlp.gated import swiglu
+from lamella.kernels.moe.clamped import ClampedSwiglu
 from lamella.kernels.moe.packed import packed_grouped_linear
 from lamella.kernels.moe.permute import TILE_ROWS, Routes, routes_type
 from lamella.kernels.operators import autocast, operator, refuse_second_derivative, widen
@@ -93,7 +94,7 @@ def expert_mlp(
             return grouped_mlp(x, up.weight, down.weight, scales, routes)
         if activation is swiglu_of_halves and not is_type_checking():
             return _swiglu_mlp(x, up.weight, down.weight, scales, routes, activation)
-    return _unfused_mlp(x, up, down, scales, routes, activation or swiglu, up_bias)
+    return _unfused_mlp(x, up, down, scales, routes, swiglu if activation is None else activation, up_bias)
 
 
 def _unfused_mlp(
@@ -105,20 +106,27 @@ def _unfused_mlp(
     activation: Callable[[Tensor], Tensor],
     up_bias: Tensor | None,
 ) -> Tensor:
-    """The compiler makes one kernel of the bias `[experts, outputs]`, the activation and the scales."""
+    """The compiler makes one kernel of the bias `[experts, outputs]`, the activation and the scales.
+
+    gpt-oss has a kernel of its own, since the compiler's reads its alternating columns one at a time.
+    """
     wide = _project(x, up, routes)
-    wide = wide if up_bias is None else _add_bias(wide, up_bias, routes)
+    if up_bias is not None:
+        biases = _bias_of_tiles(up_bias, routes)
+        if isinstance(activation, ClampedSwiglu) and routes.owners is not None and not is_type_checking():
+            return _project(activation.fused(wide, biases, scales), down, routes)
+        tile = 1 if routes.owners is None else TILE_ROWS
+        wide = (wide.unflatten(0, (len(biases), tile)) + biases[:, None]).flatten(0, 1).to(wide.dtype)
     return _project((activation(wide) * scales[:, None]).to(x.dtype), down, routes)
 
 
-def _add_bias(x: Tensor, bias: Tensor, routes: Routes) -> Tensor:
-    """By tiles where there are any, so that the bias's gradient is mostly a plain sum, and in fp32."""
-    owners, tile = routes.owners, TILE_ROWS
+def _bias_of_tiles(bias: Tensor, routes: Routes) -> Tensor:
+    """Or of rows, if there are no tiles. By tiles, the bias's gradient is mostly a plain sum, and in fp32."""
+    owners = routes.owners
     if owners is None:
-        owners, tile = (torch.arange(len(x), device=x.device)[:, None] >= routes.ends).sum(1), 1
+        owners = (torch.arange(routes.rows, device=bias.device)[:, None] >= routes.ends).sum(1)
     # The undefined rows after the last expert's get a bias of their own, whose gradient is dropped.
-    rows = F.pad(widen(bias), (0, 0, 0, 1)).index_select(0, owners)
-    return (x.unflatten(0, (len(owners), tile)) + rows[:, None]).flatten(0, 1).to(x.dtype)
+    return F.pad(widen(bias), (0, 0, 0, 1)).index_select(0, owners)
 
 
 def _project(x: Tensor, layer: Projection, routes: Routes) -> Tensor:

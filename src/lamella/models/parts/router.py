@@ -76,8 +76,7 @@ class Router(BalancedRouter):
         probabilities = widen(logits).softmax(-1)
         scores = logits if self.choice_bias is None else probabilities + config.bias_rate * self.choice_bias
         choices = top_experts(scores, config.top_k)
-        # Cheaper than a gather, whose backward scatters.
-        weights = (probabilities.unsqueeze(-2) * _one_hot(choices, config.count)).sum(-1)
+        weights = chosen(probabilities, choices)
         if config.normalise:
             weights = weights / weights.sum(-1, keepdim=True)
         return choices, weights if balance is None else self._balanced(weights, probabilities, choices, balance)
@@ -88,6 +87,11 @@ class Router(BalancedRouter):
     def plan(self) -> Plan:
         styles = {"": boundary({"balance": (I, SEQUENCE)}), "whole_row": boundary(output=(P, R))}
         return Plan(tp=styles, cp=styles)
+
+
+def chosen(scores: Tensor, choices: Tensor) -> Tensor:
+    """`scores.gather(-1, choices)`, but cheaper, since a gather's backward pass scatters."""
+    return (scores.unsqueeze(-2) * _one_hot(choices, scores.shape[-1])).sum(-1)
 
 
 def _one_hot(choices: Tensor, count: int) -> Tensor:

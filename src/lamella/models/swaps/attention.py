@@ -9,6 +9,8 @@ import re
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import AttentionInterface
@@ -17,6 +19,7 @@ from lamella import kernels
 from lamella.backward.footprint import Footprint
 from lamella.errors import UserError
 from lamella.kernels.attention.reference import attention_with_spans
+from lamella.models.linear import bare_projection
 from lamella.models.parts.base import SEQUENCE, Row
 from lamella.models.parts.state import KVCache, LatentCache, Slots, State, ring_size
 from lamella.models.swaps.base import Swap, gather_tokens, present, weighted_children
@@ -80,13 +83,36 @@ class SwappedAttention(Swap):
         self.config._attn_implementation = "lamella"
         self.core, self.matmuls = _Core(), present(self, _LINEARS)
         self.key_width = getattr(self, "qk_head_dim", None) or module.head_dim
-        self.heads = self.config.num_attention_heads
+        self.heads, self.expands_latent = self.config.num_attention_heads, hasattr(super(), "expand_kv")
         self.kv_heads = self.heads // getattr(self, "num_key_value_groups", 1)
         self.window = getattr(self, "sliding_window", getattr(self.config, "sliding_window", None))
 
     @property
     def _out(self) -> Any:
         return getattr(self, self.matmuls[-1])
+
+    def _bare_expansion(self: Any) -> Tensor | None:
+        """The weight that makes latent attention's keys and values, if its layer does nothing but multiply by it."""
+        layer = bare_projection(self.kv_b_proj) if self.expands_latent else None
+        return layer.weight if layer is not None and layer.is_plain else None
+
+    def expand_kv(self: Any, latent: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values each come whole from a matmul, in which an identity hands every head the shared key.
+
+        Cutting them from one result and joining the shared key to them would take three passes through memory.
+        """
+        if (weight := self._bare_expansion()) is None or not latent.dtype == shared.dtype == weight.dtype:
+            return super().expand_kv(latent, shared)  # type: ignore[misc]
+        by_head = weight.unflatten(0, (-1, self.qk_nope_head_dim + self.v_head_dim))
+        to_keys, to_values = by_head.split([self.qk_nope_head_dim, self.v_head_dim], 1)
+        width = shared.shape[-1]
+        identity = F.pad(torch.eye(width, dtype=weight.dtype, device=weight.device), (weight.shape[1], 0))
+        to_keys = torch.cat([F.pad(to_keys, (0, width)), identity.expand(len(by_head), -1, -1)], 1)
+        k, v = (
+            F.linear(x[:, 0], matrix.flatten(0, 1)).unflatten(2, matrix.shape[:2]).transpose(1, 2)
+            for x, matrix in ((torch.cat([latent, shared], 3), to_keys), (latent, to_values))
+        )
+        return k, v
 
     def _norms(self) -> dict[str, Any]:
         return {name: child for name, child in self.named_children() if "norm" in name}
@@ -104,7 +130,7 @@ class SwappedAttention(Swap):
         latent = sum(layers[name].out_features for name in _LATENT if name in layers)
         # A norm keeps its input. A latent one's output is kept too, as are a gate and what has passed it.
         normed = 2 * latent or sum({"q": queries, "k": keys, "v": values}.get(name[0], 0) for name in self._norms())
-        if latent:  # The values are a view, which holds on to all of `kv_b_proj`'s output.
+        if latent and self._bare_expansion() is None:  # The values are a view of all of `kv_b_proj`'s output.
             values = layers["kv_b_proj"].out_features
         own = row.footprint(
             kept=queries + (keys + values) * (not shared) + out + normed + 2 * out * gated,

@@ -12,7 +12,7 @@ from lamella.models.linear import is_linear
 from lamella.models.parts.base import outside_parts
 from lamella.models.parts.head import Head, LogitSettings, fused_head
 from lamella.models.swaps.base import Swap
-from lamella.models.swaps.experts import SwappedRouter
+from lamella.models.swaps.router import SwappedRouter
 from lamella.models.swaps.table import swap_parts
 from lamella.models.transformers_model import refuse_documents
 

@@ -6,10 +6,11 @@ from torch import nn
 
 from lamella.models.swaps.attention import SwappedAttention
 from lamella.models.swaps.base import Swap
-from lamella.models.swaps.experts import SwappedExperts, SwappedRouter
+from lamella.models.swaps.experts import SwappedExperts
 from lamella.models.swaps.linear_attention import GatedConvolution, GatedDeltaNet, Mamba2
 from lamella.models.swaps.mlp import SwappedMLP
 from lamella.models.swaps.norm import swap_norms
+from lamella.models.swaps.router import SwappedRouter
 
 SWAPS: list[type[Swap]] = [
     SwappedAttention,
