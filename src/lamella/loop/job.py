@@ -80,14 +80,14 @@ class Job(Generic[Config]):
         has_own_task = task is not None and not isinstance(task, tuple(TASKS.values()))
         if isinstance(model, str | os.PathLike) or (is_loaded and not has_own_task):
             # Only a Hugging Face model pays for importing transformers.
-            from lamella.pretrained.provider import Pretrained
+            from lamella.pretrained.exportable import Exportable
             from lamella.pretrained.source import Source
 
             if is_loaded:
                 from lamella.pretrained.loaded import LoadedModel
 
             source = LoadedModel(model, self.config, tokenizer) if is_loaded else Source(self.config, tokenizer)
-            return Pretrained(self.config, (task or Task).learning_rate_divisor, source)
+            return Exportable(self.config, (task or Task).learning_rate_divisor, source)
         if not (isinstance(model, ModelProvider) or callable(model)):
             raise UserError(f"The model {self.config.model} is no id, folder, nn.Module, factory or ModelProvider.")
         if named := self.config.changed(

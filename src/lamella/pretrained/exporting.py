@@ -12,9 +12,9 @@ from lamella.errors import UserError
 from lamella.models.parts.head import Head
 from lamella.options import RunConfig
 from lamella.paths import user_path
+from lamella.pretrained.exportable import Exportable
 from lamella.pretrained.model_card import recorded_results
 from lamella.pretrained.peft_format import CONFIG
-from lamella.pretrained.provider import Pretrained
 from lamella.pretrained.source import Source, unpack_tokenizer
 from lamella.state import model_state, read_checkpoint
 from lamella.state.checkpoints import CheckpointWeights, retry_if_pruned
@@ -52,7 +52,7 @@ def _export(checkpoint: CheckpointWeights, run_dir: Path, out: Path, model: Path
     _check_destination(run_dir, out, config)
     source = Source(config, unpack_tokenizer(run["tokenizer"]) if run.get("tokenizer") else None)
     source.adapter = None
-    provider = Pretrained(config, source=source, config_changes=run.get("config_changes"), begun=checkpoint.identity)
+    provider = Exportable(config, source=source, config_changes=run.get("config_changes"), begun=checkpoint.identity)
     provider.chat_template, provider.data_counts = run["chat_template"], run.get("data", {})
     provider.stop_tokens = run.get("stop_tokens", [])
     if "images" in trained:
