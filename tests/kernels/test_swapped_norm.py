@@ -42,11 +42,25 @@ def test_a_swapped_norm_computes_the_same(family, name, dtype, compiled):
     assert all(relative_error(a, b) < TOLERANCE[dtype] for a, b in zip(actual, expected, strict=True))
 
 
+@pytest.mark.parametrize(("family", "name"), [("gemma3", "Gemma3RMSNorm"), ("llama", "LlamaRMSNorm")])
+@torch.no_grad()
+def test_a_narrow_norm_within_a_layer_is_one_kernel_only_while_decoding(family, name):
+    block = nn.Sequential(block_with(family, name, 24)).to(TRITON_DEVICE)
+    nn.init.normal_(block[0][0].weight)
+    x = torch.randn(1, 5, 2, 24, device=TRITON_DEVICE).transpose(1, 2)
+    expected = block(x)
+    swap_norms(block)
+    with use_backend("triton"):
+        with block[0][0].decoding(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as ran:
+            torch.testing.assert_close(block(x), expected)
+        assert "aten::rsqrt" not in {event.name for event in ran.events()}
+        assert torch.equal(block(x), expected)
+
+
 def test_other_norms_are_left_alone():
     blocks = [
         block_with("cohere", "CohereLayerNorm"),
         block_with("qwen3_5", "Qwen3_5RMSNormGated"),
-        block_with("llama", "LlamaRMSNorm", 256),
         nn.Sequential(nn.LayerNorm(1152)),
     ]
     for block in blocks:

@@ -7,12 +7,14 @@ from torch import Tensor
 from lamella.kernels.backend import wants_triton
 
 
-def add_and_norm(x: Tensor, branch: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """`x + branch`, and the norm of that sum once it is rounded."""
+def add_and_norm(
+    x: Tensor, branch: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """`x + branch`, and the norm of that sum once it is rounded, with a gain of `weight + offset`."""
     if not wants_triton(x):
         x = x if branch is None else x + branch
-        return x, F.rms_norm(x, weight.shape, weight, eps)
+        return x, F.rms_norm(x, weight.shape, weight + offset if offset else weight, eps)
     from lamella.kernels.decoding import norm_triton
 
     with torch.cuda.device_of(x):
-        return norm_triton.forward(x.contiguous(), None if branch is None else branch.contiguous(), weight, eps)
+        return norm_triton.forward(x.contiguous(), None if branch is None else branch.contiguous(), weight, eps, offset)

@@ -1,9 +1,11 @@
-"""A block's RMS norms on Lamella's backward kernel. Inductor's, which also sums the weight's gradient, is slower.
+"""A block's RMS norms on Lamella's kernels. Inductor's backward pass is slower, and an eager norm is ten launches.
 
 A norm is not a part: it is planned and sharded as before, and only its forward pass changes, on a GPU.
 """
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from lamella.kernels.backend import wants_triton
+from lamella.kernels.decoding.norm import add_and_norm
 from lamella.kernels.residual_norm import MAX_WIDTH, Norm, plain_norm
 from lamella.models.swaps.base import mixed_class
 
@@ -23,26 +26,41 @@ class SwappedNorm(nn.Module):
     gain_offset: float
     """The gain is `weight + gain_offset`."""
     norm_eps: float
+    fuses_backward: bool
+    _is_decoding = False
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args or kwargs or x.dtype != self.weight.dtype or x.numel() == 0 or not wants_triton(x):
+            return super().forward(x, *args, **kwargs)
+        if self._is_decoding:
+            return add_and_norm(x, None, self.weight, self.norm_eps, self.gain_offset)[1]
         # Without the weight's gradient Inductor's kernel is fast, and it also adds the residual stream's gradient.
-        if self.weight.requires_grad and x.dtype == self.weight.dtype and x.numel() > 0 and wants_triton(x):
+        if self.fuses_backward and self.weight.requires_grad:
             return Norm.apply(x, self.weight.float() + self.gain_offset, self.norm_eps)
         return super().forward(x)
 
+    @contextmanager
+    def decoding(self, *unused: Any) -> Iterator[None]:
+        self._is_decoding = True
+        try:
+            yield
+        finally:
+            del self._is_decoding
+
 
 def swap_norms(block: Any) -> None:
-    for module in block.children():
+    for module in block.modules():
         eps = getattr(module, "eps", None) or getattr(module, "variance_epsilon", None)
-        if eps and _has_one_wide_weight(module) and (offset := _gain_offset(module, eps)) is not None:
+        if eps and _has_one_weight(module) and (offset := _gain_offset(module, eps)) is not None:
             module.__class__ = mixed_class(SwappedNorm, module.__class__)
-            vars(module).update(gain_offset=offset, norm_eps=eps)
+            fuses_backward = len(module.weight) >= MIN_WIDTH and module in block.children()
+            vars(module).update(gain_offset=offset, norm_eps=eps, fuses_backward=fuses_backward)
 
 
-def _has_one_wide_weight(module: Any) -> bool:
+def _has_one_weight(module: Any) -> bool:
     if isinstance(module, SwappedNorm) or list(module.state_dict()) != ["weight"]:
         return False
-    return module.weight.ndim == 1 and MIN_WIDTH <= len(module.weight) <= MAX_WIDTH
+    return module.weight.ndim == 1 and len(module.weight) <= MAX_WIDTH
 
 
 def _gain_offset(module: Any, eps: float) -> float | None:
