@@ -70,6 +70,14 @@ def test_a_sigmoid_router_in_bf16_chooses_as_transformers_does(tmp_path, groups)
     assert relative_error(found[1], expected[1]) < 8e-3
 
 
+def test_a_sigmoid_router_stays_in_fp32_under_autocast(tmp_path):
+    original, swapped = pair(tmp_path, "deepseek-v3")
+    x = torch.randn(8, original.gate.hidden_dim, device=TRITON_DEVICE)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        logits = swapped.gate(x)[0]
+    torch.testing.assert_close(logits, original.gate(x)[0])
+
+
 def test_a_router_with_a_rule_of_its_own_keeps_its_code(tmp_path):
     original, _ = pair(tmp_path, "deepseek-v3")
 

@@ -24,7 +24,8 @@ def wide_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear` of two matrices in fp32. Tensor cores sum in fp32 anyway, so on a GPU neither is copied."""
     if x.dtype == weight.dtype == torch.bfloat16 and wants_triton(x) and not is_type_checking():
         return _WideLinear.apply(x, weight)
-    return F.linear(widen(x), widen(weight))
+    with full_precision(x):
+        return F.linear(widen(x), widen(weight))
 
 
 class _WideLinear(torch.autograd.Function):
