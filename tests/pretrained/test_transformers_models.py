@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import lamella
 from lamella.loop import events
 from lamella.state import read_weights
+from tests.support.families import LATENT, tiny_family
 from tests.support.ranks import run_ranks
 from tests.support.runs import abandon_after, assert_same_run, chat, trajectory
 from tests.support.tiny import VOCAB_SIZE, WORDS, chat_rows, tiny_model, write_jsonl
@@ -48,6 +49,8 @@ def loss_of(model):
         ("gemma2", {"sliding_window": 4, "attn_logit_softcapping": 0.5}, "recompute", []),
         ("phi", {"head_dim": 8}, "keep", []),  # Its head has a bias.
         ("granite", {"logits_scaling": 4.0}, "keep", []),
+        # Its logits' scale follows from the hidden size, which is more than the probe's.
+        ("minicpm3", LATENT | {"hidden_size": 96, "dim_model_base": 32}, "keep", []),
         ("bert", BERT, "keep", [*["Packing"] * (not BERT_PACKS), "fused loss"]),  # Its head has a hidden layer.
         ("mamba", {"state_size": 4}, "recompute", ["Packing"]),
         # Its experts are stored one by one, and stacked when they are loaded.
@@ -79,6 +82,16 @@ def test_gradients_and_export_match_transformers(family, shape, policy, notes, t
     assert read_weights(tmp_path / "run/model").keys() == read_weights(base).keys()
     exported = dict(CAUSAL.from_pretrained(tmp_path / "run/model").named_parameters())
     torch.testing.assert_close(exported, dict(parameters()), rtol=0, atol=0)
+
+
+def test_latent_attention_that_expands_in_its_own_way_keeps_its_code(tmp_path, monkeypatch):
+    attention = transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention
+    usual = attention.expand_kv
+    monkeypatch.setattr(attention, "expand_kv", lambda self, latent, shared: usual(self, 3 * latent, shared))
+    base = tiny_family(tmp_path, "deepseek-v3", kv_lora_rank=24)  # The findings are kept for each config.
+    with pytest.warns(UserWarning, match="attention would not give its exact result"):
+        found = lamella.evaluate(base, ROWS, **QUIET)["loss"]
+    assert found == pytest.approx(loss_of(CAUSAL.from_pretrained(base)).item(), rel=1e-5)
 
 
 def test_an_old_spelling_is_read_and_a_stray_weight_refused(gpt2, tmp_path):

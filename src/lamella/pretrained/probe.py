@@ -60,7 +60,12 @@ def probe_configs(config: Any) -> Iterator[Any]:
         for name, limit in (dict.fromkeys(names, _WIDTH) | {"sliding_window": _WINDOW}).items():
             if isinstance(size := vars(smaller.get_text_config()).get(name), int) and size > limit:
                 setattr(smaller.get_text_config(), name, limit)
-        yield smaller
+        if _logit_scales(smaller) == _logit_scales(config):  # MiniCPM3's follows from the hidden size.
+            yield smaller
+
+
+def _logit_scales(config: Any) -> list[float]:
+    return [value for name in _LOGIT_SCALES if (value := getattr(config.get_text_config(), name, None))]
 
 
 def probe(model: Any) -> Findings:
@@ -73,8 +78,8 @@ def probe(model: Any) -> Findings:
             model.eval().set_experts_implementation("eager")  # Grouped matmuls refuse overlapping rows.
             _fill(model, generator)
             _skip_repeats(find_blocks(model).values(), getattr(model.config.get_text_config(), "layer_types", None))
-            called = _watch_calls(model)
-            whole, start, rest = (_logits(model, x) for x in (row, row[:, :_FIRST_DOCUMENT], row[:, _FIRST_DOCUMENT:]))
+            with _watching_calls(model) as called:
+                whole, start, rest = (_logits(model, x) for x in (row, *row.tensor_split([_FIRST_DOCUMENT], 1)))
             if not whole.isfinite().all():
                 raise FloatingPointError("its logits are not finite")
         except Exception as error:  # Any model may fail in its own way.
@@ -139,13 +144,16 @@ def _skip_repeats(blocks: Iterable[nn.Module], layer_types: list[str] | None) ->
         seen.add(kind)
 
 
-def _watch_calls(model: nn.Module) -> set[tuple[str, str]]:
+@contextmanager
+def _watching_calls(model: nn.Module) -> Iterator[set[tuple[str, str]]]:
+    """Only for a while, since a swap takes no shortcut past a layer with a hook, and its shortcuts must be tried."""
     called: set[tuple[str, str]] = set()
-    for parent in model.modules():
-        for name, child in parent.named_children():
-            place = (type(parent).__name__, name)
-            child.register_forward_pre_hook(lambda *_, place=place: called.add(place))
-    return called
+    with ExitStack() as hooks:
+        for parent in model.modules():
+            for name, child in parent.named_children():
+                place = (type(parent).__name__, name)
+                hooks.enter_context(child.register_forward_pre_hook(lambda *_, place=place: called.add(place)))
+        yield called
 
 
 def _logits(model: Any, ids: Tensor, **arguments: Any) -> Tensor:
@@ -171,7 +179,7 @@ def _logit_settings(model: Any, row: Tensor, logits: Tensor) -> LogitSettings | 
     hidden = model.base_model(input_ids=row, use_cache=False, return_dict=True)[0]
     if hidden.shape[-1] != head.in_features:
         return None
-    scales = [value for name in _LOGIT_SCALES if (value := getattr(config, name, None))]
+    scales = _logit_scales(model.config)
     cap, plain = next(filter(None, (getattr(config, name, None) for name in _LOGIT_CAPS)), None), head(hidden)
     candidates = [*(LogitSettings(each, cap) for each in (1.0, *scales, *(1 / x for x in scales))), LogitSettings()]
     return next((each for each in candidates if _agree(each.apply(plain), logits)), None)
