@@ -94,6 +94,12 @@ def test_latent_attention_that_expands_in_its_own_way_keeps_its_code(tmp_path, m
     assert found == pytest.approx(loss_of(CAUSAL.from_pretrained(base)).item(), rel=1e-5)
 
 
+def test_a_model_whose_gradient_cannot_be_probed_keeps_its_code(tmp_path):
+    base = tiny_model(tmp_path, "hrm_text")  # It runs its blocks several times, at first without gradients.
+    expected = loss_of(CAUSAL.from_pretrained(base)).item()
+    assert lamella.evaluate(base, ROWS, **QUIET)["loss"] == pytest.approx(expected, rel=1e-5)
+
+
 def test_an_old_spelling_is_read_and_a_stray_weight_refused(gpt2, tmp_path):
     base = tiny_model(tmp_path / "base", "gpt2", **GPT2)
     weights = {name.removeprefix("transformer."): x for name, x in load_file(base / "model.safetensors").items()}

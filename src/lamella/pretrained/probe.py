@@ -202,7 +202,10 @@ def _with_swaps(found: Findings, model: Any, row: Tensor, apart: Tensor) -> Find
             return None
         return chained if _agree(logits, expected[0]) and _agree(gradient, expected[1], _GRADIENT_TOLERANCE) else None
 
-    expected = _differentiate(model, lambda: _logits(model, row))
+    try:
+        expected = _differentiate(model, lambda: _logits(model, row))
+    except Exception:  # Any model may fail in its own way.
+        return replace(found, rejected=kinds)
     chained, exact = swapped(kinds), kinds
     if chained is None:
         exact = frozenset(kind for kind in kinds if swapped([kind]))
