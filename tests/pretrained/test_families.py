@@ -18,6 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import lamella
 from lamella.loop import events
 from lamella.pretrained import transformers_code
+from lamella.pretrained.probe import reference_functions
 from lamella.state.pieces import piece_of
 from tests.support.families import FAMILIES, FULL, tiny_family
 from tests.support.ranks import run_ranks
@@ -45,7 +46,8 @@ def load(folder, **options):
 
 
 def transformers_step(model, documents=DOCUMENTS):
-    losses = [model(ids[None], labels=ids[None], use_cache=False).loss * (len(ids) - 1) for ids in documents]
+    with reference_functions(model):  # FLA, if it is installed, takes no tensors on a CPU and tunes for minutes.
+        losses = [model(ids[None], labels=ids[None], use_cache=False).loss * (len(ids) - 1) for ids in documents]
     loss = sum(losses) / sum(len(ids) - 1 for ids in documents)
     loss.backward()
     return loss.item(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}

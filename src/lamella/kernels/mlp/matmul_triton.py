@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 GATE_UP, SHORT_GATE_UP = Tiling(256, 4, 4), Tiling(128, 6, 2)
 DOWN, SHALLOW_DOWN = Tiling(256, 3, 4), Tiling(128, 3, 2, persistent=False)
 LOGITS = Tiling(256, 4, 4)
-SHALLOW = 1280
+FEW_TILES, SHALLOW_DEPTH = 64, 1280
 
 
 @triton.jit
@@ -190,8 +190,8 @@ def _launch(kernel: Any, tiling: Tiling, a: Tensor, b: Any, width: int, *rest: A
 
 def gate_up(x: Tensor, weight: Tensor, out: Tensor | None, activation: Tensor, gelu: bool) -> None:
     """Fill `out` with `x @ weight.T`, and `activation` with its SwiGLU."""
-    # One row of tiles, as in decoding, is bound by reading the weight, which every multiprocessor must share in.
-    tiling = SHORT_GATE_UP if len(x) <= ROWS.value else GATE_UP
+    # With few tiles, as when a small model decodes, half the multiprocessors would have no share in reading the weight.
+    tiling = SHORT_GATE_UP if len(x) <= ROWS.value and len(weight) <= FEW_TILES * GATE_UP.columns else GATE_UP
     piece = tiling.columns // tiling.pieces
     outputs = _blocks(out, ROWS.value, piece), _blocks(activation, ROWS.value, piece // 2)
     _launch(gate_up_matmul, tiling, x, _blocks(weight, tiling.columns, DEPTH.value), len(weight), *outputs, gelu)
@@ -202,7 +202,7 @@ def down_gradient(
 ) -> None:
     """Fill `activation`, and `out` with the gradient of `gate_up`, where that of its SwiGLU is `grad @ weight`."""
     # A shallow matmul is bound by memory, and two programs to a multiprocessor hide each other's waits.
-    tiling = SHALLOW_DOWN if len(weight) <= SHALLOW else DOWN
+    tiling = SHALLOW_DOWN if len(weight) <= SHALLOW_DEPTH else DOWN
     piece = tiling.columns // tiling.pieces
     rest = (
         _blocks(gate_up.view(torch.int32), ROWS.value, piece),
