@@ -1,6 +1,6 @@
 """Whole calls of the sampler on one device, from the prompts to the last token, with random weights.
 
-    python benchmarks/generation.py decode-1b-1 decode-1b-64 --peer dynamic --json benchmarks/results/h100.json
+    python benchmarks/generation.py decode-1b-1 decode-1b-64 --peer dynamic --json benchmarks/results/generation.json
 
 Every row has a prompt of its own, and samples at temperature 1. The rate counts new tokens over the wall clock, which
 includes the prefill and the recording of the CUDA graph.

@@ -1,6 +1,6 @@
 """Whole GRPO steps, from sampling to the update: Lamella beside TRL, on one device, in one run.
 
-    python benchmarks/grpo.py grpo grpo-8b-qlora --json benchmarks/results/h100.json
+    python benchmarks/grpo.py grpo grpo-8b-qlora --json benchmarks/results/generation.json
 
 The weights are random, so nearly every completion runs to the limit. Each contender has a process of its own.
 """
