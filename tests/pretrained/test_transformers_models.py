@@ -100,6 +100,56 @@ def test_a_model_whose_gradient_cannot_be_probed_keeps_its_code(tmp_path):
     assert lamella.evaluate(base, ROWS, **QUIET)["loss"] == pytest.approx(expected, rel=1e-5)
 
 
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}, "max_position_embeddings": 12}
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("phi3", {"rope_parameters": LONGROPE, "head_dim": 8, "original_max_position_embeddings": 12}),
+        ("gemma", DYNAMIC),
+        ("gpt_neox", DYNAMIC | {"hidden_size": 64}),  # It has no parts.
+        (
+            "minimax_m3_vl_text",
+            {"layer_types": ["minimax_m3_sparse"] * 2, "mlp_layer_types": ["dense"] * 2, "dense_intermediate_size": 48}
+            | {"index_n_heads": 2, "index_head_dim": 16, "index_block_size": 13, "index_topk_blocks": 1},
+        ),
+        (
+            "inkling_text",
+            {
+                "unpadded_vocab_size": VOCAB_SIZE - 2,
+                "logits_mup_width_multiplier": 1.0,
+                "mlp_layer_types": ["dense"] * 2,
+            }
+            | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "swa_head_dim": 16},
+        ),
+    ],
+)
+def test_what_begins_beyond_the_probes_tokens_and_vocabulary_is_exact(family, shape, tmp_path):
+    base, total = tiny_model(tmp_path, family, **shape), 0.0
+    reference = CAUSAL.from_pretrained(base, attn_implementation="eager")
+    for ids in sorted(DOCUMENTS, key=len):  # Dynamic RoPE remembers the longest call so far.
+        logits = reference(ids[None], use_cache=False).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum").item()
+    expected = total / sum(len(ids) - 1 for ids in DOCUMENTS)
+    assert lamella.evaluate(base, ROWS, seq_len=64, **QUIET)["loss"] == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("cpmant", {"num_hidden_layers": 1, "num_attention_heads": 2, "dim_head": 8, "dim_ff": 16}),
+        ("prophetnet", {"num_decoder_layers": 1, "num_decoder_attention_heads": 2, "is_encoder_decoder": False}),
+    ],
+)
+def test_a_model_that_reads_its_embeddings_in_its_own_way_is_still_probed(family, shape, tmp_path):
+    base = tiny_model(tmp_path)
+    transformers.AutoConfig.for_model(family, hidden_size=32, vocab_size=VOCAB_SIZE, **shape).save_pretrained(base)
+    with pytest.raises(lamella.UserError, match="lets a token see later ones"):
+        lamella.evaluate(base, ROWS, **QUIET)
+
+
 def test_an_old_spelling_is_read_and_a_stray_weight_refused(gpt2, tmp_path):
     base = tiny_model(tmp_path / "base", "gpt2", **GPT2)
     weights = {name.removeprefix("transformer."): x for name, x in load_file(base / "model.safetensors").items()}

@@ -18,6 +18,7 @@ from lamella.kernels.backend import current_backend
 from lamella.kernels.sizes import ceil_div
 from lamella.models.modes import evaluating
 from lamella.models.parts.state import Slots
+from lamella.models.stretching_rope import steady_positions
 from lamella.parallel import ParallelModel
 
 # Decoding steps on a GPU between two waits for their tokens. A sequence that has ended keeps its slot until the next.
@@ -115,8 +116,5 @@ class Sampler:
 
 def _steady_positions(model: Any) -> float:
     """Beyond these, some RoPE scalings change with the longest sequence in a batch, which outdates the cache."""
-    config = getattr(model, "inner", None) and model.inner.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return rope["original_max_position_embeddings"]
-    return config.max_position_embeddings if config and rope.get("rope_type") == "dynamic" else float("inf")
+    inner = getattr(model, "inner", None)
+    return steady_positions(inner and inner.config.get_text_config())

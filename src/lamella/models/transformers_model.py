@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lamella.errors import UserError
 from lamella.kernels.operators import widen
 from lamella.models.parts.head import LogitSettings, LogProbs, TokenLoss, fused_head
+from lamella.models.stretching_rope import rope_by_document
 from lamella.seeds import derive_seed
 
 
@@ -32,7 +33,7 @@ class TransformersModel(nn.Module):
         super().__init__()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
         vars(self).update({name: vars(inner)[name] for name in shared}, inner=inner)
-        self.head_kind, self.packs = head, packs
+        self.head_kind, self.packs, self._text_config = head, packs, inner.config.get_text_config()
         if head == "fused":
             inner.set_output_embeddings(fused_head(inner.get_output_embeddings(), logits))
 
@@ -41,14 +42,15 @@ class TransformersModel(nn.Module):
     ) -> Any:
         self.inner.training = self.training
         # A row of one document needs no mask: its padding comes last, where no real token looks.
-        arguments = {"input_ids": inputs, "use_cache": False, "return_dict": True}
+        arguments: dict[str, Any] = {"input_ids": inputs, "use_cache": False, "return_dict": True}
         if packed and self.packs and positions is not None:
             arguments["position_ids"] = positions
         elif packed:
             refuse_documents(positions, type(self.inner).__name__)
-        if self.head_kind == "own":
-            return score_logits(self.inner(**arguments).logits, **head_inputs)
-        hidden = self.inner.base_model(**arguments)[0]
+        with rope_by_document(self.inner, self._text_config, arguments.get("position_ids")):
+            if self.head_kind == "own":
+                return score_logits(self.inner(**arguments).logits, **head_inputs)
+            hidden = self.inner.base_model(**arguments)[0]
         if self.head_kind == "fused":
             return self.inner.get_output_embeddings()(hidden, **head_inputs)
         return hidden if self.head_kind is None else self.inner.score(hidden)

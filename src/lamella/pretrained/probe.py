@@ -24,6 +24,7 @@ _WINDOW, _WIDTH = 3, 64
 _MLP_WIDTHS = re.compile(r"\w*intermediate_size\w*")
 _LOGIT_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 _LOGIT_CAPS = ("final_logit_softcapping", "logits_soft_cap")
+_CHUNK_SIZES = re.compile(r"attention_chunk_size|index\w*_block_size|\w*compress(ion|_rat\w+)")
 _POSITIONS = torch.cat([torch.arange(_FIRST_DOCUMENT), torch.arange(_TOKENS - _FIRST_DOCUMENT)])[None]
 # Rounding moves the logits by a millionth of their size, and a leak between documents by a tenth.
 _TOLERANCE = 1e-4
@@ -91,7 +92,7 @@ def probe(model: Any) -> Findings:
             )
         apart = torch.cat([start, rest], 1)
         packs = _packs(model, row, apart)
-        return _with_swaps(Findings(packs, packs, _logit_settings(model, row, whole), called=called), model, row, apart)
+        return _with_swaps(Findings(packs, packs, _logit_settings(model, row), called=called), model, row, apart)
 
 
 @contextmanager
@@ -126,8 +127,10 @@ def _fill(model: Any, generator: torch.Generator) -> None:
         # Only the vectors' gradients are compared. They are small, and the backward pass of every part bears on them.
         torch.utils.swap_tensors(parameter, nn.Parameter(noise.as_strided(shape, [1] * len(shape)), len(shape) == 1))
     for table in model.modules():
-        if isinstance(table, nn.Embedding):
-            table.padding_idx = None
+        if isinstance(table, nn.Embedding) and len(table.weight) < table.num_embeddings:
+            # A model may look up tokens of its own, or count its positions from the padding's.
+            table.padding_idx = table.padding_idx and table.padding_idx % len(table.weight)
+            table.register_forward_pre_hook(lambda table, args: tuple(ids % len(table.weight) for ids in args))
 
 
 def _skip_repeats(blocks: Iterable[nn.Module], layer_types: list[str] | None) -> None:
@@ -171,7 +174,7 @@ def _packs(model: Any, row: Tensor, apart: Tensor) -> bool:
         return False
 
 
-def _logit_settings(model: Any, row: Tensor, logits: Tensor) -> LogitSettings | None:
+def _logit_settings(model: Any, row: Tensor) -> LogitSettings | None:
     """The config says what they may be, and the logits whether they are."""
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     if type(head) is not nn.Linear or model.base_model is model:
@@ -180,7 +183,10 @@ def _logit_settings(model: Any, row: Tensor, logits: Tensor) -> LogitSettings | 
     if hidden.shape[-1] != head.in_features:
         return None
     scales = _logit_scales(model.config)
-    cap, plain = next(filter(None, (getattr(config, name, None) for name in _LOGIT_CAPS)), None), head(hidden)
+    cap = next(filter(None, (getattr(config, name, None) for name in _LOGIT_CAPS)), None)
+    # At their full number, since a model may cut or mask logits beyond the probe's few.
+    with head.register_forward_hook(lambda _, args, few: few[..., torch.arange(head.out_features) % few.shape[-1]]):
+        plain, logits = head(hidden), _logits(model, row)
     candidates = [*(LogitSettings(each, cap) for each in (1.0, *scales, *(1 / x for x in scales))), LogitSettings()]
     return next((each for each in candidates if _agree(each.apply(plain), logits)), None)
 
@@ -216,8 +222,8 @@ def _with_swaps(found: Findings, model: Any, row: Tensor, apart: Tensor) -> Find
 
 
 def _is_chunked(model: Any) -> bool:
-    """Chunks begin at fixed places in a row, further apart than the probe is long."""
-    return bool(getattr(model.config.get_text_config(), "attention_chunk_size", None))
+    """Chunks, and blocks of pooled keys, begin at fixed places in a row, further apart than the probe is long."""
+    return any(value and _CHUNK_SIZES.fullmatch(name) for name, value in vars(model.config.get_text_config()).items())
 
 
 @torch.enable_grad()

@@ -11,6 +11,7 @@ from lamella import spmd
 from lamella.models.linear import is_linear
 from lamella.models.parts.base import outside_parts
 from lamella.models.parts.head import Head, LogitSettings, fused_head
+from lamella.models.stretching_rope import rope_by_document
 from lamella.models.swaps.base import Swap
 from lamella.models.swaps.router import SwappedRouter
 from lamella.models.swaps.table import swap_parts
@@ -124,7 +125,8 @@ class ChainedModel(nn.Module):
             body._modules | stand_ins | modules | {self.final_norm.rpartition(".")[2]: lambda hidden: hidden}
         )
         rotary = positions if rotary is None else rotary
-        hidden = type(body).forward(body, input_ids=ids, position_ids=rotary, use_cache=False, return_dict=True)[0]
+        with rope_by_document(self.get_submodule(self.body), self.text_config, positions if packed else None):
+            hidden = type(body).forward(body, input_ids=ids, position_ids=rotary, use_cache=False, return_dict=True)[0]
 
         cut = cache(self.cut_positions)  # Blocks share their tables, and must go on sharing them.
         calls = {}
