@@ -20,9 +20,9 @@ from lamella.loop import events
 from lamella.pretrained import transformers_code
 from lamella.pretrained.probe import reference_functions
 from lamella.state.pieces import piece_of
-from tests.support.families import FAMILIES, FULL, tiny_family
+from tests.support.families import FAMILIES, FULL, SLIDING, tiny_family
 from tests.support.ranks import run_ranks
-from tests.support.tiny import VOCAB_SIZE
+from tests.support.tiny import VOCAB_SIZE, tiny_model
 
 CAUSAL = transformers.AutoModelForCausalLM
 _GENERATOR = torch.Generator().manual_seed(0)
@@ -220,6 +220,33 @@ def test_a_setting_that_a_part_cannot_do_keeps_transformers_code(tmp_path):
     assert loss == pytest.approx(transformers_step(load(folder))[0], rel=1e-5)
     with pytest.raises(lamella.UserError, match="no styles for cp"):
         lamella.plan(folder, device="cpu", parallel="cp=2")
+
+
+UNEVEN = {
+    # Only its sliding layers have sinks, and they have two key/value heads where the others have one.
+    "mimo_v2_flash": SLIDING
+    | {"num_key_value_heads": 1, "head_dim": 24, "v_head_dim": 16, "mlp_layer_types": ["dense"] * 2},
+    "gemma4_text": FULL["gemma4-moe"][1] | {"enable_moe_block": False, "num_global_key_value_heads": 1},
+}
+
+
+def _uneven_under_tp(root):
+    return [wrong(errors(root, name, "tp=2")[0]) for name in UNEVEN]
+
+
+def test_attention_that_differs_between_blocks_is_split_as_each_needs(tmp_path):
+    for name, settings in UNEVEN.items():
+        torch.save(transformers_step(load(tiny_model(tmp_path / name, name, **settings))), tmp_path / f"{name}.pt")
+    assert run_ranks(2, _uneven_under_tp, tmp_path) == [[{}, {}]] * 2
+
+
+def test_attention_with_wrapped_projections_keeps_transformers_code(tmp_path):
+    base = tiny_model(tmp_path, "moshi", head_dim=8, ffn_dim=48)
+    # Its eager attention is causal only with a mask.
+    reference = CAUSAL.from_pretrained(base, attn_implementation="sdpa")
+    losses = [F.cross_entropy(reference(ids[None]).logits[0, :-1], ids[1:], reduction="none") for ids in DOCUMENTS]
+    found = lamella.evaluate(base, ROWS, quiet=True, device="cpu")["loss"]
+    assert found == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
 
 
 def test_a_swap_that_differs_is_rejected(tmp_path, monkeypatch):

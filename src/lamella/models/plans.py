@@ -48,9 +48,11 @@ def decoder_plan(model: Decoder) -> Plan:
 def with_parts(model: nn.Module, frame: Plan, head_name: str) -> Plan:
     """One pattern serves a part's place in all blocks, unless that place holds different things."""
     patterns = {name: re.sub(r"\.\d+", ".*", name) for name, _ in model.named_modules()}
-    kinds = {(patterns[name], type(module)) for name, module in model.named_modules()}
-    mixed = {pattern for pattern, count in Counter(pattern for pattern, _ in kinds).items() if count > 1}
     parts = [(name, part.plan()) for name, part in outermost_parts(model)]
+    # Parts of one class differ too, such as attention with and without sinks.
+    styled = {name: tuple((key, *style.parameters) for key, style in plan.tp.items()) for name, plan in parts}
+    kinds = {(patterns[name], (type(module), styled.get(name))) for name, module in model.named_modules()}
+    mixed = {pattern for pattern, count in Counter(pattern for pattern, _ in kinds).items() if count > 1}
     mixed &= {patterns[name] for name, plan in parts if "" in plan.tp}
     parts = [(name if patterns[name] in mixed else patterns[name], plan) for name, plan in parts]
     head = getattr(model, head_name)

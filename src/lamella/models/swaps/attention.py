@@ -75,6 +75,8 @@ class SwappedAttention(Swap):
         layers = {name for name in weighted_children(module) if "norm" not in name}
         if not (layers <= set(_LINEARS) and layers & set(_OUT) and getattr(module, "is_causal", False)):
             return False
+        if not all(isinstance(getattr(module, name), nn.Linear) for name in layers):  # Moshi wraps them.
+            return False
         masked = any(value and _MASK_SETTINGS.match(name) for name, value in vars(module.config).items())
         return not masked and not getattr(module.config, "attention_dropout", 0)
 
