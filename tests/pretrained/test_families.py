@@ -240,6 +240,7 @@ def test_attention_that_differs_between_blocks_is_split_as_each_needs(tmp_path):
     assert run_ranks(2, _uneven_under_tp, tmp_path) == [[{}, {}]] * 2
 
 
+@pytest.mark.filterwarnings("ignore:.*runs on transformers' own code")
 def test_attention_with_wrapped_projections_keeps_transformers_code(tmp_path):
     base = tiny_model(tmp_path, "moshi", head_dim=8, ffn_dim=48)
     # Its eager attention is causal only with a mask.

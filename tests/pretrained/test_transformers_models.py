@@ -150,6 +150,13 @@ def test_a_model_that_reads_its_embeddings_in_its_own_way_is_still_probed(family
         lamella.evaluate(base, ROWS, **QUIET)
 
 
+def test_the_fused_head_keeps_its_own_bias(tmp_path):
+    shape = {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "is_decoder": True, "attention_head_size": 8}
+    base = tiny_model(tmp_path, "reformer", **shape)  # It stores a second bias, which it does not use.
+    expected = loss_of(CAUSAL.from_pretrained(base)).item()
+    assert lamella.evaluate(base, ROWS, **QUIET)["loss"] == pytest.approx(expected, rel=1e-5)
+
+
 def test_an_old_spelling_is_read_and_a_stray_weight_refused(gpt2, tmp_path):
     base = tiny_model(tmp_path / "base", "gpt2", **GPT2)
     weights = {name.removeprefix("transformer."): x for name, x in load_file(base / "model.safetensors").items()}

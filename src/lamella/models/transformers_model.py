@@ -35,7 +35,12 @@ class TransformersModel(nn.Module):
         vars(self).update({name: vars(inner)[name] for name in shared}, inner=inner)
         self.head_kind, self.packs, self._text_config = head, packs, inner.config.get_text_config()
         if head == "fused":
-            inner.set_output_embeddings(fused_head(inner.get_output_embeddings(), logits))
+            linear = inner.get_output_embeddings()
+            if linear.bias is None:
+                inner.set_output_embeddings(fused_head(linear, logits))
+            else:  # Reformer's setter would tie the bias to another, whose stored value would then replace it.
+                name = next(name for name, module in inner.named_modules() if module is linear)
+                inner.set_submodule(name, fused_head(linear, logits))
 
     def forward(
         self, inputs: Tensor, *, positions: Tensor | None = None, packed: bool = True, **head_inputs: Any
