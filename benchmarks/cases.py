@@ -227,7 +227,7 @@ CASES = {
         GPT_OSS_20B,
         1,
         2048,
-        options={"lora_rank": 16, "memory": "14GiB", "from_scratch": False},
+        options={"lora_rank": 16, "memory": "14GiB"},
         warm_steps=2,
         timed_steps=3,
     ),

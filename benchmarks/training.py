@@ -41,7 +41,8 @@ _PRELOADED = ["torch._inductor.compile_fx", "transformers.models.auto.tokenizati
 
 def run_ours(case, folder, profile):
     model, data = case.write(folder)
-    options = {"from_scratch": True, "lr": 1e-4, "schedule": "constant", "warmup": 0, "quiet": True} | case.options
+    options = {"lr": 1e-4, "schedule": "constant", "warmup": 0, "quiet": True} | case.options
+    options["from_scratch"] = not any(model.glob("*.safetensors"))
     trainer = lamella.Trainer(
         model, data, out=folder / "run", batch_size=case.rows, seq_len=case.length, steps=1000, **options
     )
