@@ -57,6 +57,14 @@ def test_a_narrow_norm_within_a_layer_is_one_kernel_only_while_decoding(family, 
         assert torch.equal(block(x), expected)
 
 
+def test_a_narrow_norm_trains_on_its_own_code():
+    swap_norms(block := block_with("llama", "LlamaRMSNorm", 256).to(TRITON_DEVICE))
+    with use_backend("triton"), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        block(torch.randn(1, 3, 256, device=TRITON_DEVICE)).sum().backward()
+    assert block[0].weight.grad is not None
+    assert not [event.name for event in profile.events() if event.name.startswith("lamella::")]
+
+
 def test_other_norms_are_left_alone():
     blocks = [
         block_with("cohere", "CohereLayerNorm"),
