@@ -37,7 +37,7 @@ class BalancedRouter(Part):
         A row's balancing loss is `count * sum(share of its tokens that chose e * their mean probability of e)`.
         """
         routing, balance = self.routing, balance.unsqueeze(-1)
-        counts = (_one_hot(choices, routing.count).any(-2) & (balance > 0)).float().sum(1, keepdim=True)
+        counts = (one_hot(choices, routing.count).any(-2) & (balance > 0)).float().sum(1, keepdim=True)
         slope = None
         if routing.loss_weight:
             whole = self.whole_row(counts)
@@ -91,10 +91,10 @@ class Router(BalancedRouter):
 
 def chosen(scores: Tensor, choices: Tensor) -> Tensor:
     """`scores.gather(-1, choices)`, but cheaper, since a gather's backward pass scatters."""
-    return (scores.unsqueeze(-2) * _one_hot(choices, scores.shape[-1])).sum(-1)
+    return (scores.unsqueeze(-2) * one_hot(choices, scores.shape[-1])).sum(-1)
 
 
-def _one_hot(choices: Tensor, count: int) -> Tensor:
+def one_hot(choices: Tensor, count: int) -> Tensor:
     return choices.unsqueeze(-1) == torch.arange(count, device=choices.device)
 
 

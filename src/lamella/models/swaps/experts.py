@@ -13,6 +13,7 @@ from lamella.kernels.moe.grouped import expert_mlp, swiglu_of_halves
 from lamella.kernels.moe.permute import Routes
 from lamella.models.linear import is_intercepted
 from lamella.models.parts.experts import RoutedExperts
+from lamella.models.parts.router import one_hot
 from lamella.models.swaps.base import Swap
 from lamella.parallel.experts import over_experts
 from lamella.parallel.layout import Split
@@ -63,8 +64,7 @@ class SwappedExperts(Swap, RoutedExperts):
             return out
         # The chosen experts' last biases are a thin matmul, in place of a pass over all the tokens' copies.
         bias = self.down_proj_bias
-        chosen = choices.unsqueeze(-1) == torch.arange(len(bias), device=x.device)
-        return out + (weights.unsqueeze(-1) * chosen).sum(-2).to(bias.dtype) @ bias
+        return out + (weights.unsqueeze(-1) * one_hot(choices, len(bias))).sum(-2).to(bias.dtype) @ bias
 
     def _compute(self, rows: Tensor, up: Projection, down: Projection, scales: Tensor, routes: Routes) -> Tensor:
         module: Any = self

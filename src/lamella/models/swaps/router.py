@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from lamella.kernels.moe.permute import top_experts
 from lamella.kernels.operators import widen
 from lamella.models.experts_config import ExpertsConfig
 from lamella.models.parts.base import Row
-from lamella.models.parts.router import BalancedRouter, chosen
+from lamella.models.parts.router import BalancedRouter, chosen, one_hot
 from lamella.models.swaps.base import Swap
 from lamella.models.swaps.experts import experts_per_token
 from lamella.parallel.plan import Plan
@@ -32,7 +33,7 @@ def _route_by_sigmoids(router: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if router.topk_group < router.num_group:
         groups = biased.unflatten(1, (router.num_group, -1))
         best = top_experts(groups.topk(2).values.sum(2), router.topk_group)
-        is_open = (best.unsqueeze(2) == torch.arange(router.num_group, device=x.device)).any(1)
+        is_open = one_hot(best, router.num_group).any(1)
         biased = groups.where(is_open.unsqueeze(2), -torch.inf).flatten(1)
     choices = top_experts(biased, router.top_k)
     weights = chosen(scores, choices)
@@ -41,16 +42,22 @@ def _route_by_sigmoids(router: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return logits, weights * router.routed_scaling_factor, choices
 
 
-def _routes_by_sigmoids(router: Any) -> bool:
+@lru_cache(1)
+def _trial_operands(count: int, hidden: int) -> tuple[Tensor, Tensor]:
+    """A weight and some tokens. Drawing them takes longer than the trial, and a model has dozens of like routers."""
+    noise = torch.randn(count + 32, hidden, generator=torch.Generator().manual_seed(0), device="cpu")
+    return noise[:count] / hidden**0.5, noise[count:]
+
+
+def _is_sigmoid_router(router: Any) -> bool:
     """By trying its own code, with a bias that makes many scores negative."""
     if not (hasattr(router, "e_score_correction_bias") and list(router._parameters) == ["weight"]):
         return False
-    (count, hidden), generator = router.weight.shape, torch.Generator().manual_seed(0)
     with unset_fake_temporarily(), torch.no_grad(), use_backend("reference"):
-        weight, x = torch.randn(count + 32, hidden, generator=generator, device="cpu").split([count, 32])
+        weight, x = _trial_operands(*router.weight.shape)
         stand_in = copy.copy(router)
-        stand_in._parameters, stand_in.training = {"weight": weight / hidden**0.5}, True
-        stand_in._buffers = {"e_score_correction_bias": torch.linspace(-0.9, -0.7, count, device="cpu")}
+        stand_in._parameters, stand_in.training = {"weight": weight}, True
+        stand_in._buffers = {"e_score_correction_bias": torch.linspace(-0.9, -0.7, len(weight), device="cpu")}
         try:
             both = type(router).__bases__[1].forward(stand_in, x), _route_by_sigmoids(stand_in, x)  # type: ignore[attr-defined]
             theirs, ours = (torch.cat([a, torch.zeros_like(a).scatter(1, at, b)]) for a, b, at in both)
@@ -75,7 +82,7 @@ class SwappedRouter(Swap, BalancedRouter):
         count, self.hidden_size = layer.weight.shape
         top_k = getattr(self, "top_k", None) or experts_per_token(self.config)
         self._set_up_balancing(ExpertsConfig(layers=frozenset(), count=count, top_k=top_k, width=0))
-        self.by_sigmoids = _routes_by_sigmoids(self)
+        self.by_sigmoids = _is_sigmoid_router(self)
 
     @property
     def has_choice_bias(self) -> bool:
