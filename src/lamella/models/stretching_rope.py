@@ -8,7 +8,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lamella.backward.blocks import tensors_in
 
@@ -26,9 +26,9 @@ def steady_positions(config: Any) -> float:
 
 
 @contextmanager
-def rope_by_document(model: nn.Module, config: Any, positions: Tensor | None) -> Iterator[None]:
+def rope_by_document(model: Any, positions: Tensor | None) -> Iterator[None]:
     """Meanwhile each document of these packed rows gets the frequencies that it would get alone."""
-    steady = steady_positions(config)
+    steady = steady_positions(model.config.get_text_config())
     with ExitStack() as stack:
         if positions is not None and not positions.is_meta and positions.shape[1] > steady:
             spans = [span for span in _documents(positions) if span[1].stop - span[1].start > steady]

@@ -33,14 +33,12 @@ class TransformersModel(nn.Module):
         super().__init__()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
         vars(self).update({name: vars(inner)[name] for name in shared}, inner=inner)
-        self.head_kind, self.packs, self._text_config = head, packs, inner.config.get_text_config()
+        self.head_kind, self.packs = head, packs
         if head == "fused":
             linear = inner.get_output_embeddings()
-            if linear.bias is None:
-                inner.set_output_embeddings(fused_head(linear, logits))
-            else:  # Reformer's setter would tie the bias to another, whose stored value would then replace it.
-                name = next(name for name, module in inner.named_modules() if module is linear)
-                inner.set_submodule(name, fused_head(linear, logits))
+            # Not by the model's own setter, which may tie the bias to another, as Reformer's does.
+            name = next(name for name, module in inner.named_modules() if module is linear)
+            inner.set_submodule(name, fused_head(linear, logits))
 
     def forward(
         self, inputs: Tensor, *, positions: Tensor | None = None, packed: bool = True, **head_inputs: Any
@@ -52,7 +50,7 @@ class TransformersModel(nn.Module):
             arguments["position_ids"] = positions
         elif packed:
             refuse_documents(positions, type(self.inner).__name__)
-        with rope_by_document(self.inner, self._text_config, arguments.get("position_ids")):
+        with rope_by_document(self.inner, arguments.get("position_ids")):
             if self.head_kind == "own":
                 return score_logits(self.inner(**arguments).logits, **head_inputs)
             hidden = self.inner.base_model(**arguments)[0]

@@ -125,7 +125,7 @@ class ChainedModel(nn.Module):
             body._modules | stand_ins | modules | {self.final_norm.rpartition(".")[2]: lambda hidden: hidden}
         )
         rotary = positions if rotary is None else rotary
-        with rope_by_document(self.get_submodule(self.body), self.text_config, positions if packed else None):
+        with rope_by_document(self.get_submodule(self.body), positions if packed else None):
             hidden = type(body).forward(body, input_ids=ids, position_ids=rotary, use_cache=False, return_dict=True)[0]
 
         cut = cache(self.cut_positions)  # Blocks share their tables, and must go on sharing them.
