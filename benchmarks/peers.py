@@ -1,10 +1,10 @@
 """The other trainers' steps, each set up as it runs fastest: bf16 throughout, fused AdamW, cuDNN attention first."""
 
-import importlib
 import importlib.util
 import sys
 import tempfile
 import types
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -192,17 +192,12 @@ def _unsloth(case, peer):
     return model, loss_of
 
 
-def _torchtitan(case, peer):
-    # Its packages import their whole trainer, data sets included. Only the model's own files are needed.
-    root = importlib.util.find_spec("torchtitan").submodule_search_locations[0]
-    bare = sys.modules.setdefault("torchtitan.models.llama3", types.ModuleType("torchtitan.models.llama3"))
-    bare.__path__ = [f"{root}/models/llama3"]
+def _torchtitan_0_2(shape, length):
     text = sys.modules.setdefault("torchtitan.hf_datasets.text_datasets", types.ModuleType("text_datasets"))
     text.build_text_validation_dataloader = None
-    llama = importlib.import_module("torchtitan.models.llama3.model.model")
+    from torchtitan.models.llama3.model.model import Transformer, TransformerModelArgs
 
-    shape = case.shape
-    arguments = llama.TransformerModelArgs(
+    arguments = TransformerModelArgs(
         dim=shape["hidden_size"],
         n_layers=shape["num_hidden_layers"],
         n_heads=shape["num_attention_heads"],
@@ -211,13 +206,57 @@ def _torchtitan(case, peer):
         # It takes the width of the MLP as a rule for rounding up.
         ffn_dim_multiplier=0.1,
         multiple_of=shape["intermediate_size"],
-        max_seq_len=case.length,
+        max_seq_len=length,
     )
-    torch.set_default_dtype(torch.bfloat16)
-    model = llama.Transformer(arguments)
-    torch.set_default_dtype(torch.float32)
+    model = Transformer(arguments)
     if shape["tie_word_embeddings"]:
         model.output.weight = model.tok_embeddings.weight
+    return model
+
+
+def _torchtitan_0_3(shape, length):
+    """With fused QKV. Its recipes use FlexAttention, but where a row is one document cuDNN's is faster."""
+    from torchtitan.models.common import ComplexRoPE, Embedding, Linear, RMSNorm, config_utils
+    from torchtitan.models.common.attention import ScaledDotProductAttention
+    from torchtitan.models.llama3.model import Llama3Model, Llama3TransformerBlock
+
+    width, vocabulary = shape["hidden_size"], shape["vocab_size"]
+    norm = RMSNorm.Config(normalized_shape=width)
+    attention = config_utils.make_gqa_config(
+        dim=width,
+        n_heads=shape["num_attention_heads"],
+        n_kv_heads=shape["num_key_value_heads"],
+        wqkv_param_init={},
+        wo_param_init={},
+        inner_attention=ScaledDotProductAttention.Config(),
+        rope=ComplexRoPE.Config(dim=shape["head_dim"], max_seq_len=length, theta=500_000),
+        fuse_qkv=True,
+    )
+    mlp = config_utils.make_ffn_config(
+        dim=width, hidden_dim=shape["intermediate_size"], w1_param_init={}, w2w3_param_init={}
+    )
+    block = Llama3TransformerBlock.Config(attention_norm=norm, ffn_norm=norm, attention=attention, feed_forward=mlp)
+    return Llama3Model.Config(
+        dim=width,
+        vocab_size=vocabulary,
+        enable_weight_tying=shape["tie_word_embeddings"],
+        tok_embeddings=Embedding.Config(num_embeddings=vocabulary, embedding_dim=width),
+        layers=[block] * shape["num_hidden_layers"],
+        norm=norm,
+        lm_head=Linear.Config(in_features=width, out_features=vocabulary),
+    ).build()
+
+
+def _torchtitan(case, peer):
+    """Release 0.2 or 0.3, whichever is installed. 0.4's model does not import on PyTorch 2.11."""
+    # Only the model's own files are needed. Its package imports the whole trainer, and 0.3's needs a newer PyTorch.
+    root = importlib.util.find_spec("torchtitan").submodule_search_locations[0]
+    bare = sys.modules.setdefault("torchtitan.models.llama3", types.ModuleType("torchtitan.models.llama3"))
+    bare.__path__ = [f"{root}/models/llama3"]
+    build = _torchtitan_0_2 if metadata.version("torchtitan").startswith("0.2.") else _torchtitan_0_3
+    torch.set_default_dtype(torch.bfloat16)
+    model = build(case.shape, case.length)
+    torch.set_default_dtype(torch.float32)
     for parameter in model.parameters():
         if parameter.dim() > 1:
             torch.nn.init.normal_(parameter, std=0.02)
