@@ -264,6 +264,15 @@ def _bf16_gradient(layout):
     return whole(next(model.named_parameters())[1].grad)
 
 
+def test_later_microbatches_are_added_to_the_fp32_sum_without_an_fp32_copy():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        gradient = _bf16_gradient("")
+    assert gradient.dtype == torch.float32 and gradient.eq(259).all()
+    # A CPU's add makes a copy within itself, which a GPU's does not.
+    copies = [each.cpu_parent for each in profile.events() if each.name == "aten::to" and each.cpu_children]
+    assert sum(caller.name != "aten::add_" for caller in copies if caller) == 1
+
+
 def _weights_from_different_seeds():
     torch.manual_seed(dist.get_rank())
     return whole(next(_parallel(nn.Linear(4, 4), "dp=2").named_parameters())[1])

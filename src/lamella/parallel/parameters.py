@@ -106,11 +106,11 @@ class LocalParameter:
             for parameter in [self.for_optimizer, *self.for_autograd]:
                 parameter.grad_dtype = None
         for parameter in self.for_autograd if accumulate else ():
-            if placement.fsdp:
-                # FSDP sets the first gradient in the parameter's dtype, and adds the later ones to what it finds.
-                parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad.float()))
-            else:
+            if is_streamed(parameter):  # Its copy on the device takes over the dtype, but no hooks.
                 parameter.grad_dtype = torch.float32
+            else:
+                # Autograd and FSDP add later gradients to the first. An fp32 `grad_dtype` would copy each one before.
+                parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad.float()))
 
     def clear_gradient(self) -> None:
         for parameter in [self.for_optimizer, *self.for_autograd]:
