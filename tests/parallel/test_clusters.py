@@ -16,7 +16,7 @@ from lamella.models import Decoder, DecoderConfig, ExpertsConfig
 from lamella.models.plans import decoder_plan
 from lamella.parallel import Layout, Mesh, Microbatch, ParallelModel, Plan, RankFailure, launch, replicas
 from lamella.parallel.launcher.slurm import adopt_slurm_task
-from lamella.parallel.mesh import _gpu_backend, without_timeout
+from lamella.parallel.mesh import _gpu_backend, uses_nccl, without_timeout
 from lamella.parallel.model import connect_groups
 from tests.support.ranks import run_ranks
 from tests.support.runs import regression, trajectory
@@ -70,6 +70,16 @@ def test_ranks_get_nccl_unless_they_share_a_gpu():
     assert _gpu_backend(["node1 GPU-a", "node1 GPU-b", "node2 GPU-c"], warn=True) == "nccl"
     with pytest.warns(UserWarning, match="2 ranks share 1 GPU"):
         assert _gpu_backend(["node1 GPU-a", "node1 GPU-a"], warn=True) == "gloo"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, "nccl", "cpu:gloo,cuda:nccl", "gloo"])
+def test_nccl_is_recognised_however_a_script_asked_for_it(backend):
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert uses_nccl() == uses_nccl(dist.new_group([0])) == (backend != "gloo")
+    finally:
+        dist.destroy_process_group()
 
 
 def restart_and_wait_for_a_slow_node():

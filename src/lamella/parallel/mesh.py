@@ -263,8 +263,15 @@ def _explaining_gloo() -> Iterator[None]:
         ) from error
 
 
+def uses_nccl(group: ProcessGroup | None = None) -> bool:
+    """Also for a group that was made without naming a backend, or with one for each kind of device."""
+    return "cuda:nccl" in dist.get_backend_config(group)
+
+
 def ranks_on_device(mesh: Mesh) -> int:
     """How many ranks share this rank's GPU. All ranks must ask together."""
+    if dist.is_initialized() and dist.get_backend() == "fake":  # Its gather gives copies of this rank's answer.
+        return 1
     own = _device_name(mesh.device) if mesh.device.type == "cuda" else None
     return mesh.gather(own).count(own)
 
@@ -288,7 +295,7 @@ def without_timeout(mesh: Mesh) -> Iterator[None]:
 
 def warm_up_groups(mesh: Mesh) -> None:
     """Use each of the mesh's groups once, as a step would. NCCL takes a group's GPU memory only on first use."""
-    device = mesh.device if dist.get_backend() == "nccl" else torch.device("cpu")
+    device = mesh.device if uses_nccl() else torch.device("cpu")
     for group in [dist.group.WORLD, *filter(None, mesh._groups.values())]:
         for elements in (1, 2**22 if device.type == "cuda" else 2):  # It picks its algorithm by the size.
             dist.all_reduce(torch.zeros(elements, device=device), group=group)

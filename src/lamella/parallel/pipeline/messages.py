@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lamella.errors import UserError
-from lamella.parallel.mesh import Mesh
+from lamella.parallel.mesh import Mesh, uses_nccl
 
 # A send holds on to its tensors until it has been waited for.
 _OPEN_SENDS = 3
@@ -69,7 +69,7 @@ class StageChannel:
         self._mesh = mesh
         self._ranks = [] if group is None else dist.get_process_group_ranks(group)
         # gloo sends only from host memory.
-        self._gpu_group = group if group is not None and "nccl" in dist.get_backend(group) else None
+        self._gpu_group = group if group is not None and uses_nccl(group) else None
         self._sends: deque[Message] = deque()
 
     def send(self, message: Message, to: int) -> None:
