@@ -3,18 +3,19 @@
     torchrun --standalone --nproc-per-node 8 benchmarks/ranks.py 8b --json benchmarks/results/ranks.json
     python benchmarks/ranks.py 70b --fake-ranks 64
 
-Each rank gets the case's batch. With `--fake-ranks`, one process is rank 0 and its collectives move nothing. That shows
-the rank's memory beside its plan, and whether the host stays ahead of the device, which FSDP needs to overlap gathering
-with compute. Its rate is an upper bound.
+Each rank gets the case's batch. With `--fake-ranks`, one process is rank 0 and its collectives are local copies, so its
+rate is an upper bound. Either way it reports the rank's memory beside its plan, how much compute each collective has
+to hide behind, and whether the device ever waits for the host.
 """
 
 import argparse
 import json
 import os
+import statistics
 import tempfile
-import time
 import warnings
-from contextlib import ExitStack, closing
+from collections import Counter
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -22,51 +23,89 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from cases import CASES, LLAMA_70B, Case
+from overlap import ON_GPU, Mark, Trace
 from peers import training_step
 from results import merge
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from training import DEVICE, now, peak_gib, release_memory
 
 import lamella
+from lamella.loop.events import RunStarted, StepRecorded
 
 SHARDED = {name: CASES[name] for name in ("1b", "8b", "tiny")}
 # Only for --fake-ranks: the peer is built whole on each device before it is sharded.
-SHARDED["70b"] = Case(LLAMA_70B, 1, 8192, warm_steps=2, timed_steps=2)
+SHARDED["70b"] = Case(LLAMA_70B, 1, 8192, warm_steps=2, timed_steps=1)
 SHARDED["8b"] = replace(SHARDED["8b"], recomputed=0)  # Sharded, the peer has room to keep every activation.
-ON_GPU = DEVICE.type == "cuda"
 
 
-def issue_one_step(steps):
-    """From an idle device: the time to issue a step and to run it, and how often the host waits for the device."""
-    started = now()
+@contextmanager
+def counting_waits():
+    """The calls at which the host waits for the device, and the times that the allocator does to free its cache."""
+    found = {}
+    if not ON_GPU:
+        yield found
+        return
+    retries = torch.cuda.memory_stats()["num_alloc_retries"]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
-        next(steps)
-        torch.cuda.set_sync_debug_mode("default")
-    issued = time.perf_counter()
-    waits = sum("called a synchronizing" in str(warning.message) for warning in caught)
-    return {"issue_s": issued - started, "step_s": now() - started, "host_waits": waits}
+        try:
+            yield found
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits = [each for each in caught if "called a synchronizing" in str(each.message)]
+    found["host_syncs"] = dict(Counter(f"{Path(each.filename).name}:{each.lineno}" for each in waits))
+    found["allocator_retries"] = torch.cuda.memory_stats()["num_alloc_retries"] - retries
 
 
-def run_ours(case, folder):
+def run_ours(case, folder, fake, more):
     ranks = dist.get_world_size()
     whole = replace(case, rows=case.rows * ranks)
     if dist.get_rank() == 0:
-        whole.write(folder)
+        replace(whole, warm_steps=0, timed_steps=0).write(folder)  # The steps go round a few batches.
     dist.barrier()
     options = {"from_scratch": True, "lr": 1e-4, "schedule": "constant", "warmup": 0, "quiet": True, "steps": 1000}
-    options |= {"batch_size": whole.rows, "seq_len": case.length, "parallel": f"fsdp={ranks}"}
+    options |= {"batch_size": whole.rows, "seq_len": case.length, "parallel": f"fsdp={ranks}"} | more
     trainer = lamella.Trainer(folder / "model", folder / "data.jsonl", out=folder / "run", **options)
+    records, traces, started = [], [], now()
+    trainer.on(RunStarted, lambda _: traces.append(Trace(trainer.model, fake)))
+    trainer.on(StepRecorded, lambda event: records.append(event.record))
     # The run is left long before its end, so it writes no checkpoint.
     with closing(trainer.steps()) as steps:
-        list(islice(steps, case.warm_steps))
-        started = now()
-        list(islice(steps, case.timed_steps))
-        rate = whole.rows * case.length * case.timed_steps / (now() - started)
+        next(steps)
+        result, idle = {"first_step_s": now() - started}, Mark()
+        list(islice(steps, case.warm_steps - 1))  # In these the host gets ahead of the device again.
+        traces[0].clear()
+        with counting_waits() as waits:
+            list(islice(steps, case.timed_steps))
+        now()
         plan = trainer.engine.memory
-        result = {"rate": rate, "gib": peak_gib(), "planned_gib": plan.peak_bytes / 2**30, "plan": plan.summary()}
-        return result | (issue_one_step(steps) if ON_GPU else {})
+        result |= {"gib": peak_gib(), "planned_gib": plan.peak_bytes / 2**30, "plan": plan.summary()}
+        result |= traces[0].summary(idle) | waits
+    timed = records[case.warm_steps :]
+    # A fake rank counts only its own tokens.
+    result["rate"] = statistics.median(record["tokens_per_s"] for record in timed) * (ranks if fake else 1)
+    return result | {"steps": len(timed), "skipped_steps": sum("skipped" in record for record in records)}
+
+
+def show(results):
+    for who, result in results.items():
+        print(f"{who:<12}{result['rate']:>10,.0f} tokens/s {result['gib']:6.1f} GiB")
+    ours = results["lamella"]
+    print(f"{ours['plan']} First step after {ours['first_step_s']:.0f} s; {ours['skipped_steps']} skipped.")
+    print(f"In {ours['steps']} step(s):")
+    for kind, found in ours["collectives"].items():
+        exposed = found["exposed"]
+        print(
+            f"  {found['count'] - exposed.total()} of {found['count']} {kind} start ahead of compute to hide them, "
+            f"by a median of {found['median_lead_ms']:.1f} ms for {found['median_mb']:,.0f} MB. "
+            f"Exposed: {', '.join(list(exposed)[:5]) or 'none'}."
+        )
+    if ON_GPU:
+        print(
+            f"  The host is at least {ours['least_host_lead_ms']:.1f} ms ahead of the device. Calls that wait for the "
+            f"device: {ours['host_syncs'] or 'none'}. Allocator retries: {ours['allocator_retries']}."
+        )
 
 
 def run_peer(peer, case):
@@ -87,6 +126,7 @@ def main():
     parser.add_argument("case", choices=SHARDED)
     parser.add_argument("--fake-ranks", type=int, help="be rank 0 of so many, alone and without a peer")
     parser.add_argument("--recomputed", type=int, help="the blocks that the peer recomputes")
+    parser.add_argument("--options", type=json.loads, default={}, help="for our Trainer, as JSON")
     parser.add_argument("--json", type=Path, help="a file of results to add these to")
     arguments = parser.parse_args()
     case = SHARDED[arguments.case]
@@ -102,13 +142,13 @@ def main():
             dist.init_process_group()
             dist.broadcast_object_list(folders)
         stack.callback(dist.destroy_process_group)
-        results = {"lamella": run_ours(case, Path(folders[0]))}
+        results = {"lamella": run_ours(case, Path(folders[0]), bool(arguments.fake_ranks), arguments.options)}
         peer = case.peers[-1] if case.peers and not arguments.fake_ranks else None
         if peer:
             release_memory()
             results[peer] = run_peer(peer, case)
         if dist.get_rank() == 0:
-            print(json.dumps(results, indent=1))
+            show(results)
             row = {
                 "case": f"{arguments.case}/{dist.get_world_size()}{'-fake' * bool(arguments.fake_ranks)}",
                 "unit": "tokens/s",

@@ -8,7 +8,12 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from benchmarks.overlap import Mark, Trace
 from lamella import Trainer
+from lamella.loop.events import RunStarted, StepRecorded
+from lamella.monitoring.logger import Readout
+from lamella.parallel import Layout, Mesh
+from lamella.parallel.mesh import ranks_on_device
 from tests.support.ranks import run_ranks
 from tests.support.tiny import VOCAB_SIZE, chat_rows, tiny_model
 
@@ -71,3 +76,22 @@ def test_the_host_never_waits_for_the_device_so_it_issues_collectives_ahead(layo
             assert list(islice(steps, 2)) == [3, 4]
         finally:
             torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_fake_rank_has_its_device_to_itself(one_of_eight):
+    assert ranks_on_device(Mesh(Layout(fsdp=8), torch.device("cpu"))) == 1
+
+
+def test_the_benchmarks_trace_sees_each_collective_and_keeps_a_fake_ranks_steps_finite(one_of_eight, tmp_path):
+    model = tiny_model(tmp_path / "model", num_hidden_layers=LAYERS)
+    options = {"parallel": "fsdp=8", "batch_size": 8, "seq_len": 64, "steps": 9, "quiet": True}
+    trainer = Trainer(model, chat_rows(200), out=tmp_path / "run", **options)
+    with closing(trainer.steps()) as steps:
+        traces, records, idle = [], [], Mark()
+        trainer.on(RunStarted, lambda _: traces.append(Trace(trainer.model, fake=True)))
+        trainer.on(StepRecorded, lambda event: records.append(event.record))
+        next(steps)
+    Readout(torch.empty(0, device=trainer.engine.mesh.device)).wait()
+    counts = {kind: found["count"] for kind, found in traces[0].summary(idle)["collectives"].items()}
+    assert counts == {"forward gathers": LAYERS + 1, "backward gathers": LAYERS, "reductions": LAYERS + 1}
+    assert 0 < records[0]["grad_norm"] < 1000
