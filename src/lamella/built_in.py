@@ -1,8 +1,9 @@
-"""Where the built-in tasks and passes are, by name. They are not imported, so a name is checked without torch."""
+"""Where the built-in tasks, passes and rewards are. They are not imported, so a name is checked without torch."""
 
 from collections.abc import Iterable
 
 from lamella.errors import UserError
+from lamella.paths import user_path
 
 TASK_CLASSES = {
     "sft": "lamella.tasks.language:LanguageModelling",
@@ -24,6 +25,12 @@ PASS_CLASSES = {
     "synthetic": "lamella.backward.passes.synthetic:Synthetic",
     "statistics": "lamella.backward.passes.builtin:Statistics",
 }
+REWARD_FUNCTIONS = {name: f"lamella.tasks.rl.answers:{name}" for name in ("exact_match", "final_number")}
+# The option that a task cannot run without, and what to say if it is missing.
+REQUIRED_OPTIONS = {
+    "grpo": {"reward": "grpo needs a --reward: exact_match, final_number, file.py:name or a reward model."},
+    "distill": {"teacher": "distill needs a model to learn from. Name it with --teacher."},
+}
 
 
 def unknown_task(name: object, known: Iterable[str] = TASK_CLASSES) -> UserError:
@@ -32,3 +39,19 @@ def unknown_task(name: object, known: Iterable[str] = TASK_CLASSES) -> UserError
 
 def unknown_pass(name: object) -> UserError:
     return UserError(f"Unknown pass {name!r}; set its name to {', '.join(PASS_CLASSES)} or package.module:attribute.")
+
+
+def unknown_task_option(name: str, known: Iterable[str]) -> UserError:
+    return UserError(f"The task has no option {name!r}. It has {', '.join(known) or 'none'}.")
+
+
+def find_reward(name: str) -> str | None:
+    """Where the built-in reward of this name is, or None if the name may be a reward model's."""
+    if place := REWARD_FUNCTIONS.get(name.replace("-", "_")):
+        return place
+    if name.endswith(".py") or not ("/" in name or user_path(name).is_dir()):
+        raise UserError(
+            f"There is no reward {name!r}. Choose {' or '.join(REWARD_FUNCTIONS)}, name a function as file.py:name, or "
+            "give a reward model's id or folder."
+        )
+    return None

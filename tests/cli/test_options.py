@@ -1,5 +1,6 @@
 """Odd options are read as they were meant, or refused with the cause."""
 
+import inspect
 import io
 import random
 import subprocess
@@ -13,6 +14,7 @@ import yaml
 import lamella
 from lamella.cli import main
 from lamella.cli.commands import DataCommandOptions, EvalOptions, PlanOptions, PredictOptions
+from lamella.cli.early_checks import task_arguments
 from lamella.cli.parsing import Invocation, _parts
 from lamella.loop import events
 from lamella.monitoring.tracker_services import BUILT_IN
@@ -21,6 +23,7 @@ from lamella.options import CHOICES, RunConfig, flag, read_yaml
 from lamella.parallel.pipeline.schedules import SCHEDULES
 from lamella.ranges import bounds
 from lamella.state.run_signs import CONFIG_HEADER
+from lamella.tasks.registry import TASKS
 from tests.support.fuzzing import SCALE, SEED
 from tests.support.tiny import chat_rows, tiny_model, write_jsonl
 
@@ -159,13 +162,33 @@ SLIPS = {
     "--model modle": "There is no folder modle",
     "--model run": "run has no config.json",
     "--revision main": "model is a folder",
+    "--task dpo --task-options gama=1": "The task has no option 'gama'. It has dpo_beta, dpo_loss, gamma, reference.",
+    "--task sft --task-options pack=false": "The task has no option 'pack'. It has none.",
+    "--task grpo --data prompts.jsonl": "grpo needs a --reward",
+    "--task grpo --reward exact_mach": "There is no reward 'exact_mach'",
+    "--task distill": "distill needs a model to learn from",
+    "--task distill --teacher ./teachr": "The model folder './teachr' does not exist",
+    "--out chats.jsonl": "chats.jsonl is not a folder",
+    "--out chats.jsonl/run": "chats.jsonl is not a folder",
+    "--out .": "is not a Lamella run, and its model would be overwritten",
 }
+BAD_RESULTS = {
+    ("predict", "chats.jsonl"): "is a folder or the data itself",
+    ("generate", "chats.jsonl/answers.jsonl"): "chats.jsonl is not a folder",
+}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_tasks_arguments_are_read_from_its_source_as_python_finds_them(task):
+    assert task_arguments(task) == list(inspect.signature(TASKS[task]).parameters)
 
 
 def test_a_misspelt_name_or_path_is_refused_without_torch_as_the_library_refuses_it(files, folder, capsys):
     (folder / "run").mkdir()
     (folder / "run/config.yaml").write_text(CONFIG_HEADER + BASE.replace("./", ""))
     lines = [["train", "run/config.yaml", *slip.split()] for slip in SLIPS]
+    lines += [[*f"{command} --model model --data chats.jsonl --out".split(), out] for command, out in BAD_RESULTS]
+    (folder / "prompts.jsonl").write_text('{"prompt": "the cat"}')
     script = (
         f"import contextlib, sys\nfrom lamella.cli import main\nfor line in {lines}:\n"
         "    with contextlib.suppress(SystemExit): main(line)\n"
@@ -174,7 +197,9 @@ def test_a_misspelt_name_or_path_is_refused_without_torch_as_the_library_refuses
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     capsys.readouterr()
-    for line, cause, early in zip(lines, SLIPS.values(), result.stderr.splitlines(), strict=True):
+    for line, cause, early in zip(
+        lines, [*SLIPS.values(), *BAD_RESULTS.values()], result.stderr.splitlines(), strict=True
+    ):
         with pytest.raises(SystemExit):
             main([*line, "--quiet"])  # With torch loaded, nothing is checked early.
         assert cause in early and early in capsys.readouterr().err
@@ -190,12 +215,14 @@ def test_the_early_checks_let_through_what_may_be_right(files, folder):
         train + "--data *.jsonl owner/name@part:train --mix 1 2",
         train + "--model mine.py:Provider --task added-by-mine --data made-by-mine.jsonl",
         train + "--task package.module:Mine",
+        train + "--task distill --task-options teacher=model on-policy=true --out new/folder/run",
+        train + "--task grpo --reward final-number owner/judge",
         "ChatConfig --model run",
     ]
     script = (
         "import sys\nfrom lamella.cli import commands\n"
         f"for kind, *flags in map(str.split, {lines}):\n"
-        "    commands.Invocation('', '', flags).options(getattr(commands, kind))\n"
+        "    commands.Invocation('train', '', flags).options(getattr(commands, kind))\n"
         "assert 'torch' not in sys.modules\n"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

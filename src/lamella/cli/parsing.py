@@ -54,7 +54,7 @@ class Invocation:
         values |= given | {name: load_yaml(given[name], flag(name)) for name in _STRUCTURED if name in given}
         _refuse_booleans(values, fields)
         options = kind.read({name: value for name, value in values.items() if name not in idle})
-        check_early(options)
+        check_early(options, self.command)
         return options
 
     def flags(self, kind: type[F]) -> F:

@@ -1,6 +1,5 @@
 """Running a model without training it: its loss on data, or a result for each input row, in order, from any layout."""
 
-import glob
 import json
 import os
 import tempfile
@@ -25,6 +24,7 @@ from lamella.loop.spool import Result, Spool
 from lamella.monitoring.progress import Progress
 from lamella.options import JobConfig
 from lamella.paths import user_path
+from lamella.state.destinations import require_place_for_results
 from lamella.state.files import draft_of, publish, writing
 from lamella.tasks.base import Task
 from lamella.tasks.completing import Completing
@@ -80,18 +80,9 @@ def write_results(
 ) -> list[Result]:
     """Start the job's ranks, let them `fill` a spool, and deliver its results. A skipped row's are `blank`."""
     if out is not None:
-        out = user_path(out)
-        if out.is_dir() or any(_is_part_of(out, name) for name in job.config.data):
-            raise UserError(f"--out {out} is a folder or the data itself. Name a new file for the results.")
+        require_place_for_results(out := user_path(out), job.config.data)
     with job.preserving_module():
         return job.on_every_rank(partial(_write_on_this_rank, job, fill, out, hook, blank))
-
-
-def _is_part_of(file: Path, source: str) -> bool:
-    """Whether the file, folder or glob `source` takes in `file`."""
-    path = user_path(source)
-    matches = [path, *filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True)))]  # noqa: PTH207
-    return file.exists() and any(file.resolve().is_relative_to(match.resolve()) for match in matches)
 
 
 def _write_on_this_rank(

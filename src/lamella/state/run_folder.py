@@ -16,9 +16,10 @@ from filelock import FileLock, Timeout
 from lamella.errors import UserError
 from lamella.host import supports_locks
 from lamella.paths import user_path
+from lamella.state.destinations import require_place_for_run
 from lamella.state.files import check_format, draft_of, publish, writing
 from lamella.state.rank_group import RankGroup
-from lamella.state.run_signs import CONFIG_HEADER, FORMAT, is_run, stated_format
+from lamella.state.run_signs import CONFIG_HEADER, FORMAT, stated_format
 
 # A job that was just killed holds the lock until the system has cleared it away.
 _LOCK_PATIENCE_S = 2.0
@@ -83,17 +84,9 @@ class RunFolder:
                 os.fsync(self._file.fileno())
 
     def _claim(self) -> None:
+        require_place_for_run(self.path)
         with writing(self.path):
-            entries = (self.model, self.adapter, self.checkpoints, self.config, self.metrics)
-            if (present := [entry.name for entry in entries if entry.exists()]) and not is_run(self.path):
-                raise UserError(
-                    f"{self.path} is not a Lamella run, and its {', '.join(present)} would be overwritten. "
-                    "Choose another --out."
-                )
             self.path.mkdir(parents=True, exist_ok=True)
-            for folder in (self.path, self.checkpoints):
-                if folder.exists() and not os.access(folder, os.W_OK):
-                    raise UserError(f"{folder} is read-only. Make it writable, or copy the run and use that as --out.")
             if not supports_locks(self.path):
                 warnings.warn(
                     f"The file system of {self.path} has no file locks (flock), so nothing keeps a second job out of "

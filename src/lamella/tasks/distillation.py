@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from lamella.built_in import REQUIRED_OPTIONS
 from lamella.data import TokenRows
 from lamella.data.prompt_rows import PROMPTS
 from lamella.data.row_formats import LANGUAGE
@@ -104,7 +105,7 @@ class Distillation(LanguageModelling):
         self, config: ModelConfig, provider: ModelProvider, model: nn.Module, datasets: Sequence[Any]
     ) -> Demands:
         if self.teacher is None:
-            raise UserError("distill needs a model to learn from. Name it with --teacher.")
+            raise UserError(REQUIRED_OPTIONS["distill"]["teacher"])
         if (head := language_head(model)) is None:
             raise UserError(f"{config.model} {_UNFUSED}.")
         options = {"model": self.teacher, "quantize": self._quantize}

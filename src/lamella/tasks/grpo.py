@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lamella.built_in import REQUIRED_OPTIONS
 from lamella.data.prompt_rows import PROMPTS, column_names
 from lamella.errors import UserError
 from lamella.generate.requests import Sampling
@@ -106,7 +107,7 @@ class Grpo(DocumentTask):
         self, config: ModelConfig, provider: ModelProvider, model: nn.Module, datasets: Sequence[Any]
     ) -> Demands:
         if datasets and not self._rewards.names:
-            raise UserError("grpo needs a --reward: exact_match, final_number, file.py:name or a reward model.")
+            raise UserError(REQUIRED_OPTIONS["grpo"]["reward"])
         demands = self._rollouts.demands(config, provider, datasets, self.group_size)
         if datasets:
             columns = set.union(*map(column_names, datasets))

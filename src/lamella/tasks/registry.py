@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from lamella.built_in import TASK_CLASSES, unknown_task
+from lamella.built_in import TASK_CLASSES, unknown_task, unknown_task_option
 from lamella.errors import UserError
 from lamella.options import ModelOptions
 from lamella.tasks.base import FunctionTask, Task
@@ -44,7 +44,7 @@ def _argument(kind: type[Task], pair: str) -> tuple[str, Any]:
     name, _, text = pair.partition("=")
     parameters = inspect.signature(kind, eval_str=True).parameters
     if (parameter := parameters.get(name.replace("-", "_"))) is None:
-        raise UserError(f"The task has no option {name!r}. It has {', '.join(parameters) or 'none'}.")
+        raise unknown_task_option(name, parameters)
     hints = parameter.annotation, type(parameter.default), str
     hint = next(each for each in hints if each not in (parameter.empty, type, type(None)))
     try:

@@ -9,18 +9,17 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import groupby
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from lamella.built_in import find_reward
 from lamella.data.prompt_rows import Prompt
 from lamella.errors import UserError
-from lamella.paths import user_path
 from lamella.references import resolve
-from lamella.tasks.rl.answers import exact_match, final_number
 
-BUILT_IN = {function.__name__: function for function in (exact_match, final_number)}
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -149,13 +148,8 @@ def _function(spec: Any) -> Any:
             f"A reward is a function, or a reward model's id or folder, not a {type(found).__name__}. "
             "Save a loaded model, and give its folder."
         )
-    if (name := str(found).replace("-", "_")) in BUILT_IN:
-        return BUILT_IN[name]
-    if name.endswith(".py") or not ("/" in name or user_path(found).is_dir()):
-        raise UserError(
-            f"There is no reward {found!r}. Choose {' or '.join(BUILT_IN)}, name a function as file.py:name, or give "
-            "a reward model's id or folder."
-        )
+    if place := find_reward(str(found)):
+        return resolve_name(place)
     from lamella.tasks.rl.reward_model import RewardModel  # It imports transformers.
 
     return RewardModel(str(found))
