@@ -49,6 +49,11 @@ def describe(value: Any) -> str:
     return f"<{getattr(value, '__qualname__', type(value).__qualname__)}>"
 
 
+def names_code(recorded: str) -> bool:
+    """Whether a value in `config.yaml` stands for a user's object: as a reference, or as `describe` wrote it."""
+    return recorded.startswith("<") or is_reference(recorded)
+
+
 def _import(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)

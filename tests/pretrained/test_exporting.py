@@ -47,6 +47,15 @@ def test_a_checkpoint_needs_only_the_base_model(files):
     assert adapted == pytest.approx(merged, rel=1e-5)
 
 
+def test_a_model_named_by_its_module_is_the_users_own(files, monkeypatch):
+    (files / "exported_own.py").write_text("import torch\n\ndef build():\n    return torch.nn.Linear(1, 1)\n")
+    monkeypatch.syspath_prepend(files)
+    rows, loss = [(torch.ones(1), torch.ones(1))] * 4, lambda outputs, batch: lamella.Loss(outputs.sum(), len(outputs))
+    lamella.Trainer("exported_own:build", rows, loss, out=files / "run", steps=1, **QUIET).fit()
+    with pytest.raises(lamella.UserError, match="a model of your own"):
+        export_run(files / "run", files / "out")
+
+
 def test_a_base_whose_config_has_changed_is_refused(files):
     chat(files, files / "run", steps=1).fit()
     config = files / "base/config.json"

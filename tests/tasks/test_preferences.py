@@ -1,5 +1,6 @@
 """Learning from preferences: the losses of dpo, reward models and KTO, against TRL."""
 
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ import transformers
 
 import lamella
 from lamella.data import DataOptions, prepare
+from lamella.state.run_signs import CONFIG_HEADER
 from lamella.tasks.unpaired import Unpaired
 from tests.support.ranks import run_ranks
 from tests.support.runs import abandon_after, assert_same_run
@@ -106,6 +108,14 @@ def test_without_a_reference_dpo_reports_log_probabilities_and_kto_refuses(model
     assert found["chosen_reward"] == pytest.approx(sum(chosen) / len(chosen))
     with pytest.raises(lamella.UserError, match="reference=MODEL"):
         lamella.evaluate(model, JUDGED, "kto", **QUIET)
+
+
+@pytest.mark.parametrize("began", ["package.module:build", "file.py:build", "<Model>"])
+def test_code_that_a_run_folder_names_is_not_taken_for_the_reference(began, model, tmp_path):
+    shutil.copytree(model, tmp_path / "run/model")
+    (tmp_path / "run/config.yaml").write_text(f"{CONFIG_HEADER}model: {began}\ntask: kto\n")
+    with pytest.raises(lamella.UserError, match="reference=MODEL"):
+        lamella.evaluate(tmp_path / "run/model", JUDGED, "kto", **QUIET)
 
 
 def test_a_reward_model_matches_trl_and_predicts_as_its_export(model, tmp_path):

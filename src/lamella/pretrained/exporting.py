@@ -16,6 +16,7 @@ from lamella.pretrained.exportable import Exportable
 from lamella.pretrained.model_card import recorded_results
 from lamella.pretrained.peft_format import CONFIG
 from lamella.pretrained.source import Source, unpack_tokenizer
+from lamella.references import names_code
 from lamella.state import model_state, read_checkpoint
 from lamella.state.checkpoints import CheckpointWeights, retry_if_pruned
 from lamella.state.mappers import LazyTensors
@@ -102,7 +103,7 @@ def _config(
 ) -> RunConfig:
     """The run's options, but for the adapter that it began from, of which the checkpoint has all that matters."""
     began = options["model"]
-    if began.startswith("<") or ".py:" in began:
+    if names_code(began):
         raise UserError(f"{run_dir} trained a model of your own. Read its weights with lamella.state.read_checkpoint.")
     if model is None and Path(began).is_absolute() and not Path(began).exists():
         raise UserError(f"{run_dir} began from {began}, which is gone. Say where it is now with --model.")

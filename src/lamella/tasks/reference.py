@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lamella.errors import UserError
 from lamella.options import JobConfig, RunConfig, read_yaml
 from lamella.paths import user_path
+from lamella.references import names_code
 from lamella.state.run_folder import RunFolder
 from lamella.state.run_signs import is_run
 from lamella.tasks.base import Engine, Inputs
@@ -91,5 +92,5 @@ def _began_from(model: str) -> str | None:
         return None
     options = read_yaml(RunFolder(folder.parent).config)
     began = str(options.get("model", "<"))
-    is_stored = not (options.get("adapter") or options.get("from_scratch") or began.startswith("<") or ".py:" in began)
+    is_stored = not (options.get("adapter") or options.get("from_scratch") or names_code(began))
     return began if is_stored and (Path(began).exists() or not Path(began).is_absolute()) else None
