@@ -178,6 +178,13 @@ def test_wrong_paths_are_refused(tmp_path):
     assert (run / "metrics.jsonl").read_text() == '{"step": 1}\n'
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(make_run(tmp_path / "run", [{"step": 1}]))
+    assert write_report("~/run") == tmp_path / "run/report.html"
+    assert write_report("~/run", "~/other.html").samefile(tmp_path / "other.html")
+
+
 def test_the_report_does_not_import_torch():
     subprocess.run(
         [sys.executable, "-c", "import sys, lamella.monitoring.report; sys.exit('torch' in sys.modules)"],

@@ -17,6 +17,7 @@ from lamella.monitoring import report_charts as charts
 from lamella.monitoring.report_log import Log, read_log
 from lamella.monitoring.summary import describe_upturn
 from lamella.monitoring.tracker_services import flatten
+from lamella.paths import user_path
 from lamella.plain_yaml import load_yaml
 
 _SAMPLE_STEPS = 6
@@ -42,10 +43,10 @@ class _Run:
 def write_report(run_dirs: str | Path | Sequence[str | Path], out: str | Path | None = None) -> Path:
     """Write a page about runs, finished or not, and return its path: `out`, or report.html in the first one's."""
     run_dirs = [run_dirs] if isinstance(run_dirs, str | Path) else run_dirs
-    folders = list(dict.fromkeys(Path(folder).resolve() for folder in run_dirs))
+    folders = list(dict.fromkeys(user_path(folder).resolve() for folder in run_dirs))
     if not folders:
         raise UserError("A report needs at least one run folder.")
-    out = Path(run_dirs[0], "report.html") if out is None else Path(out)
+    out = user_path(run_dirs[0]) / "report.html" if out is None else user_path(out)
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report is a web page, but {out} does not end in .html. Give a name such as report.html.")
     parent = os.path.commonpath([folder.parent for folder in folders])
