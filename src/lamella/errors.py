@@ -11,6 +11,11 @@ class UserError(ValueError):
         return shorten(super().__str__())
 
 
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in a message."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def shorten(message: str) -> str:
     """Cut the middle out of a line that quotes a huge value. The cause and the remedy stand at its ends."""
 

@@ -1,6 +1,7 @@
-"""What this machine allows a job: host memory and file locks."""
+"""What a process knows without torch: its rank, and what this machine allows it in host memory and file locks."""
 
 import math
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +12,11 @@ import psutil
 # For cgroup v2 and v1: the files with the limit and the usage, and the prefix of the page cache in memory.stat.
 _V2 = ("memory.max", "memory.current", "")
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+
+
+def is_first_rank() -> bool:
+    """Read from the launcher's environment, so it holds before there is a process group."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def available_host_memory(root: Path = Path("/")) -> float:

@@ -70,6 +70,13 @@ def mover(device: torch.device) -> Mover:
     return Mover(device)
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to `device` without waiting for it. Only a copy from pinned memory is asynchronous."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor, or a plain tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)

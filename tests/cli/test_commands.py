@@ -11,7 +11,6 @@ import transformers
 import yaml
 
 from lamella.cli import main
-from lamella.monitoring.summary import list_outputs
 from tests.support.tiny import chat_rows, read_jsonl, tiny_model, write_jsonl
 
 
@@ -195,5 +194,5 @@ def test_the_last_lines_name_what_was_written_and_how_to_try_it(lamella):
     }
     _, command, *flags = shlex.split(shown["try"])
     assert flags[:2] == ["--model", "my run/model"] and lamella(f"{command} --help")[0] == 0
-    assert list_outputs(Path("my run"), ["predict", "generate", "chat"])["try"] == "lamella chat --model 'my run/model'"
+    assert shown["try"] == "lamella chat --model 'my run/model'"
     assert "steps 1 to 100:\n" in lamella("plan --model model --steps 100 --schedule wsd")[1]

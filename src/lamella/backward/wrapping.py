@@ -22,7 +22,7 @@ from lamella.backward.recompute.compiled import Compiler, Forward, tracing_error
 from lamella.backward.recompute.eager import ObservedWrites, RecomputedCall
 from lamella.backward.recompute.policy import Policies, Policy, assign_policies, matching, resolve_device
 from lamella.backward.recompute.store import BoundaryStore, SavedTensors
-from lamella.errors import UserError
+from lamella.errors import UserError, first_line
 from lamella.kernels.backend import use_backend, wants_triton
 from lamella.spmd import is_type_checking
 
@@ -240,7 +240,7 @@ class _Runner:
             except tracing_errors() as error:
                 self.compiler.untraceable.add(self.module_types)
                 how = "uncompiled" if mode == "selective" else "compiled in pieces"
-                reason = str(error).strip().partition("\n")[0]
+                reason = first_line(error)
                 message = f"{type(self.block).__name__} cannot be traced as one graph, so it runs {how}: {reason}"
                 warnings.warn(message, stacklevel=1)
         # The recording of a selective block cannot see into compiled code.

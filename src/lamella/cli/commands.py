@@ -93,7 +93,7 @@ def run_train(invocation: Invocation) -> None:
     record = lamella.Trainer(**_given(options)).fit()
     results = {name: record.get(name) for name in ("step", "loss", "eval_loss")}
     best = {name: value for name, value in record.items() if name.startswith("best_") and record.get("best_step")}
-    show_results(results | best | list_outputs(user_path(options.out), invocation.all_commands))
+    show_results(results | best | list_outputs(user_path(options.out)))
 
 
 def run_eval(invocation: Invocation) -> None:

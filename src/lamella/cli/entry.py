@@ -103,7 +103,7 @@ def _run(name: str, arguments: Sequence[str]) -> None:
         from lamella.cli import commands as functions
         from lamella.cli.parsing import Invocation
 
-        getattr(functions, f"run_{name}")(Invocation(name, COMMANDS[name], arguments, COMMANDS))
+        getattr(functions, f"run_{name}")(Invocation(name, COMMANDS[name], arguments))
     else:
         similar = get_close_matches(name, COMMANDS, n=1) or COMMANDS
         raise UserError(f"There is no command {name!r}. Try {', '.join(similar)}.")

@@ -31,7 +31,6 @@ class Invocation:
     command: str
     summary: str
     arguments: Sequence[str]
-    all_commands: Collection[str] = ()
 
     def options(self, kind: type[T], about_training: Collection[str] = ()) -> T:
         """Read `[OPTIONS.yaml] --flag ...`. A flag wins over the file.

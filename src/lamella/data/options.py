@@ -16,7 +16,7 @@ class DataOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     seq_len: Annotated[int, Field(ge=2, le=2**24)] | None = None
-    """Tokens in a packed row. Default: a power of two from 256 to 2048 that holds any example; for embed, 16."""
+    """Tokens in a packed row. Default: a power of two from 256 to 2048 that holds any example (embed: 16 of them)."""
     columns: tuple[str, ...] = ()
     """FIELD=COLUMN pairs for columns with other names, such as: instruction=ticket output=resolution."""
     skip_bad_rows: bool = False

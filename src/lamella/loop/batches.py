@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lamella.backward.blocks import map_tensors
 from lamella.data import Order, TokenRows
 from lamella.data.batch.interface import DatasetInfo
+from lamella.residency import send
 from lamella.seeds import derive_seed
 
 
@@ -33,13 +33,7 @@ class MicrobatchData:
     """For the step's random numbers on this replica."""
 
     def to(self, device: torch.device) -> "MicrobatchData":
-        def send(tensor: Tensor) -> Tensor:
-            # Only a copy from pinned memory is asynchronous.
-            if tensor.is_cpu and device.type == "cuda":
-                return tensor.pin_memory().to(device, non_blocking=True)
-            return tensor.to(device)
-
-        return replace(self, batch=map_tensors(send, self.batch))
+        return replace(self, batch=map_tensors(partial(send, device=device), self.batch))
 
 
 @dataclass

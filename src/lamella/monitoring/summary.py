@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 _OUTPUTS = {
@@ -29,15 +29,14 @@ def describe_upturn(losses: Sequence[tuple[int, float]]) -> str | None:
     return f"The held-out loss has turned upward, from {lowest:.4g} at {when} to {last:.4g} at step {last_step}."
 
 
-def list_outputs(out: Path, commands: Collection[str]) -> dict[str, str]:
-    """The paths of what a run has written and, under `try`, the one of `commands` that best shows its model."""
+def list_outputs(out: Path) -> dict[str, str]:
+    """The paths of what a run has written and, under `try`, the command that best shows its model."""
     outputs = {name: str(out / entry) for name, entry in _OUTPUTS.items() if (out / entry).exists()}
     if not (config := out / "model" / "config.json").is_file():  # a model of the user's own
         return outputs
     architecture = "".join(json.loads(config.read_bytes()).get("architectures") or ())
     generates = architecture.endswith(("CausalLM", "LMHeadModel", "ConditionalGeneration"))
-    suits = {"chat": generates and _has_chat_template(config.parent), "generate": generates, "predict": True}
-    command = next(name for name in suits if suits[name] and name in commands)
+    command = ("chat" if _has_chat_template(config.parent) else "generate") if generates else "predict"
     files = "" if command == "chat" else " --data FILE --out results.jsonl"
     return outputs | {"try": f"lamella {command} --model {shlex.quote(outputs['model'])}{files}"}
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from torch.distributed import ProcessGroup
 from lamella import spmd
 from lamella.errors import UserError
 from lamella.parallel.dispatch import Routed, Transport, all_to_all_transport
-from lamella.parallel.plan import Forward, Plan, Style
+from lamella.parallel.plan import Forward, Style
 from lamella.spmd import P, R, S, V
 
 SEQUENCE = S(1)
@@ -50,17 +49,6 @@ class _OverExperts:
                 return torch.cat([dispatch.combine() for dispatch in dispatches]).view(x.shape)
 
         return forward
-
-
-def dispatch_chunks(plan: Plan) -> int:
-    """How many times a layer's experts run in a forward pass under ep."""
-    return max((style.wrap.chunks for style in plan.ep.values() if isinstance(style.wrap, _OverExperts)), default=1)
-
-
-def with_dispatch_chunks(plan: Plan, chunks: int) -> Plan:
-    ours = {name: style for name, style in plan.ep.items() if isinstance(style.wrap, _OverExperts)}
-    changed = {name: replace(style, wrap=replace(cast(Any, style.wrap), chunks=chunks)) for name, style in ours.items()}
-    return replace(plan, ep={**plan.ep, **changed})
 
 
 def within_experts(width_dims: Mapping[str, int]) -> Style:

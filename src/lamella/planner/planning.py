@@ -16,7 +16,7 @@ from lamella.backward import Policy
 from lamella.backward.footprint import Footprint, ModelFootprint, trace_footprint
 from lamella.backward.recompute.tiling import tile
 from lamella.backward.streaming import can_stream
-from lamella.errors import UserError
+from lamella.errors import UserError, first_line
 from lamella.models.description import describe_model
 from lamella.models.inputs import Inputs
 from lamella.models.parts.base import Part
@@ -156,7 +156,7 @@ def _traced(model: nn.Module, blocks: Sequence[str], row: Inputs) -> ModelFootpr
     try:
         return trace_footprint(model, blocks, row.args, row.kwargs)
     except Exception as error:  # Any model may fail in its own way. A poor plan costs memory, but changes no result.
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         hooked = any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
         warnings.warn(
             f"The model cannot be traced without data{' and its hooks' * hooked} ({reason}), so the plan counts no "

@@ -1,10 +1,10 @@
 """The options that balance a model's experts, as its transformers config states them."""
 
-import os
 import warnings
 from typing import Any
 
 from lamella.errors import UserError
+from lamella.host import is_first_rank
 from lamella.models.config import FAMILIES
 from lamella.options import ModelConfig, RunConfig
 
@@ -26,7 +26,7 @@ def set_balancing(config: Any, options: ModelConfig) -> dict[str, Any]:
     config.update({"router_bias_rate": bias} if bias else {})
     # The other families' routers have a bias of their own, which transformers applies.
     exported = {"router_bias_rate": bias} if bias and config.model_type in FAMILIES else {}
-    if exported and isinstance(options, RunConfig) and os.environ.get("RANK", "0") == "0":
+    if exported and isinstance(options, RunConfig) and is_first_rank():
         warnings.warn(
             "transformers has no balancing bias for this model and ignores it, so the exported model routes as it was "
             "trained only in Lamella. For a model that others will load, use --balancing-loss.",

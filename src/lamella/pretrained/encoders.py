@@ -14,7 +14,7 @@ from lamella.backward.blocks import find_blocks
 from lamella.backward.footprint import ModelFootprint, trace_footprint
 from lamella.data.framing import for_encoder, for_encoder_decoder
 from lamella.data.tokenize.shapes import RowFormat
-from lamella.errors import UserError
+from lamella.errors import UserError, first_line
 from lamella.models.encoders import EncoderModel, Seq2SeqModel, first_position
 from lamella.models.inputs import Inputs
 from lamella.models.parts.head import Head
@@ -93,7 +93,7 @@ class WithEncoder:
             with empty_parameters():
                 model = kind.from_config(config, dtype=dtype, trust_remote_code=False)
         except Exception as error:  # Any model may fail in its own way.
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise UserError(f"transformers cannot build {self._name} as an {kind.__name__}: {reason}") from error
         model._keys_to_ignore_on_load_unexpected = [*(model._keys_to_ignore_on_load_unexpected or ()), r"\bpooler\."]
         return model

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lamella.backward.blocks import find_blocks
-from lamella.errors import UserError
+from lamella.errors import UserError, first_line
 from lamella.models.parts.head import Head, LogitSettings
 from lamella.models.swaps.chain import ChainedModel
 from lamella.models.swaps.table import possible_swaps
@@ -36,7 +36,6 @@ _HEAD_GAIN, _GRADIENT_TOLERANCE = 30, 1e-3
 class Findings:
     packs: bool = False
     """Restarting the positions keeps documents apart, once the swaps are made."""
-    packs_unswapped: bool = False
     logits: LogitSettings | None = None
     """How they follow from the last hidden states and the output embedding. None: in some other way."""
     swaps: frozenset[str] = frozenset()
@@ -84,7 +83,7 @@ def probe(model: Any) -> Findings:
             if not whole.isfinite().all():
                 raise FloatingPointError("its logits are not finite")
         except Exception as error:  # Any model may fail in its own way.
-            return Findings(failure=str(error).partition("\n")[0] or type(error).__name__)
+            return Findings(failure=first_line(error))
         if not _agree(whole[:, :_FIRST_DOCUMENT], start):
             raise UserError(
                 f"With this config, {type(model).__name__} lets a token see later ones, so it is no causal language "
@@ -92,7 +91,7 @@ def probe(model: Any) -> Findings:
             )
         apart = torch.cat([start, rest], 1)
         packs = _packs(model, row, apart)
-        return _with_swaps(Findings(packs, packs, _logit_settings(model, row), called=called), model, row, apart)
+        return _with_swaps(Findings(packs, _logit_settings(model, row), called=called), model, row, apart)
 
 
 @contextmanager

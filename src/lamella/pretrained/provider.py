@@ -1,7 +1,6 @@
 """The provider of Hugging Face models."""
 
 import copy
-import os
 import sys
 import warnings
 from collections.abc import Iterable, Mapping
@@ -21,6 +20,7 @@ from lamella.data.report import Report
 from lamella.data.tokenize.chat import load_template
 from lamella.data.tokenize.shapes import RowFormat
 from lamella.errors import UserError
+from lamella.host import is_first_rank
 from lamella.models.config import FAMILIES
 from lamella.models.inputs import Inputs
 from lamella.models.parts.head import Head
@@ -335,7 +335,7 @@ class Pretrained(ModelProvider):
 
     def flops_per_token(self, context: float) -> float | None:
         flops, of_weights = (self.architecture.flops_per_token(tokens) for tokens in (context, 0))
-        # A frozen weight takes part in two of the three products.
+        # A frozen weight takes part in two of the three matmuls.
         return flops - of_weights / 3 if self._lora and flops and of_weights else flops
 
     @property
@@ -357,15 +357,14 @@ def _choose_architecture(config: Any, stored: Mapping[str, Any], source: Source)
             return OwnDecoder(config)
         except UserError as refusal:
             notes.append(str(refusal))
+    # These import transformers' modelling code, which takes seconds.
     from lamella.pretrained.encoders import architecture_with_encoder
-    from lamella.pretrained.transformers_code import (
-        TransformersCode,
-    )  # It imports transformers' modelling code, which takes seconds.
+    from lamella.pretrained.transformers_code import TransformersCode
 
     if with_encoder := architecture_with_encoder(config, stored, source):
         return with_encoder
     architecture = TransformersCode(config, stored, name)
-    if (notes := notes + architecture.drawbacks) and os.environ.get("RANK", "0") == "0":
+    if (notes := notes + architecture.drawbacks) and is_first_rank():
         where = " in places" * bool(architecture.swaps)
         warnings.warn(" ".join([f"{name} runs on transformers' own code{where}.", *notes]), stacklevel=1)
     return architecture

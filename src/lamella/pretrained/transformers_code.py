@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lamella.backward.blocks import find_blocks
 from lamella.backward.footprint import ModelFootprint, trace_footprint
-from lamella.errors import UserError
+from lamella.errors import UserError, first_line
 from lamella.models.inputs import Inputs
 from lamella.models.parts.base import Row, count_flops
 from lamella.models.parts.head import Head, LogitSettings, language_head, with_fused_loss
@@ -170,7 +170,7 @@ class TransformersCode:
             with empty_parameters():
                 model = kind.from_config(config, **options)
         except Exception as error:  # Any model may fail in its own way.
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise UserError(f"transformers cannot build {self._name} as an {kind.__name__}: {reason}") from error
         # Padding needs no mask here, and looking for it would wait for the device.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *args, **kwargs: None

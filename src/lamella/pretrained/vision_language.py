@@ -1,6 +1,5 @@
 """The architecture of a model that is run on images: transformers' whole class, with its tower."""
 
-import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,6 +10,7 @@ from torch import nn
 
 from lamella.backward.footprint import ModelFootprint
 from lamella.errors import UserError
+from lamella.host import is_first_rank
 from lamella.models.inputs import Inputs
 from lamella.models.parts.base import Row
 from lamella.models.parts.head import Head
@@ -39,7 +39,7 @@ class VisionLanguage(TransformersCode):
         is_bidirectional = bool(bidirectional_layers(self._config))
         if not self.swaps or (is_bidirectional and "attention" not in self.swaps):
             raise UserError(f"With this config, {self._name} cannot be run on images. {' '.join(self.drawbacks)}")
-        if is_bidirectional and os.environ.get("RANK", "0") == "0":
+        if is_bidirectional and is_first_rank():
             warnings.warn(
                 f"In {self._name} the tokens of an image see each other. The layers where they do use PyTorch's "
                 "attention with a mask, as transformers does, which is slower than Lamella's kernel on long rows.",

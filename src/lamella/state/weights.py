@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from lamella.errors import UserError
+from lamella.errors import UserError, first_line
 from lamella.parallel import ParallelModel
 from lamella.paths import user_path
 from lamella.state.hub import weight_files
@@ -47,7 +47,7 @@ def read_weights(
                 with safe_open(path, "pt") as file:
                     names = file.keys()
         except (OSError, SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
-            reason = str(error).partition("\n")[0][:120]
+            reason = first_line(error)[:120]
             raise UserError(f"{path} is damaged or holds more than tensors ({reason}). Fetch it again.") from error
         for name in names:
             if files.setdefault(name, path) != path:

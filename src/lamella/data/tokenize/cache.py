@@ -19,7 +19,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from lamella.errors import UserError
-from lamella.host import supports_locks
+from lamella.host import is_first_rank, supports_locks
 from lamella.paths import user_path
 
 _temporary: ContextVar[Path | None] = ContextVar("temporary cache", default=None)
@@ -98,7 +98,7 @@ def cached(key: Any, build: Callable[[Path], Any]) -> tuple[Path, Any]:
         try:
             held = lock.acquire(timeout=5)
         except Timeout:
-            if os.environ.get("RANK", "0") == "0":
+            if is_first_rank():
                 print("Waiting for another process that is preparing the same data.", file=sys.stderr)
             held = lock.acquire()
         with held:

@@ -66,7 +66,7 @@ def read_conversation(value: Any, what: str, unread: Unread) -> list[Message]:
 
 
 def _is_plain(item: Any) -> bool:
-    """Most messages are, and skip the slower reading."""
+    """Whether a message is just a usual role and a text. Most are, and skip the slower reading."""
     if type(item) is not dict or len(item) != 2 or type(item.get("content")) is not str:
         return False
     return item.get("role") in ("user", "assistant", "system")

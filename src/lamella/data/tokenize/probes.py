@@ -1,7 +1,7 @@
 """What a chat template does with each part of a conversation.
 
-A probe is a conversation of the same build in which every text is replaced by a unique word. Rendered, it shows
-which parts the template leaves out, and where each reply's own words end. Rows of one build share a probe.
+A probe is a conversation of the same shape in which every text is replaced by a unique word. Rendered, it shows
+which parts the template leaves out, and where each reply's own words end. Rows of one shape share a probe.
 """
 
 import re
@@ -37,7 +37,7 @@ class Word(NamedTuple):
     note: str | None  # what to say if it is lost
 
 
-def build_of(chat: Chat) -> Hashable:
+def shape_of(chat: Chat) -> Hashable:
     """Equal for conversations that have the same probe."""
     messages = [
         (m["role"], m["learn"], _texts_present(m), "reasoning" in m, "name" in m, len(m.get("tool_calls", ())))

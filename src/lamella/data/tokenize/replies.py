@@ -16,7 +16,7 @@ from typing import NamedTuple
 from lamella.data.read.rows import BadRow
 from lamella.data.tokenize.chat import Template, shared
 from lamella.data.tokenize.messages import IMAGE, Message
-from lamella.data.tokenize.probes import LOST_MESSAGE, LOST_SYSTEM, LOST_TEXT, WORD, build_of, probe_of
+from lamella.data.tokenize.probes import LOST_MESSAGE, LOST_SYSTEM, LOST_TEXT, WORD, probe_of, shape_of
 from lamella.data.tokenize.shapes import Chat
 
 Span = tuple[int, int]
@@ -81,7 +81,7 @@ class ChatRenderer:
         return text, spans
 
     def _survey(self, chat: Chat) -> _Survey:
-        if known := self._surveys.get(build := build_of(chat)):
+        if known := self._surveys.get(shape := shape_of(chat)):
             return known
         probe, words = probe_of(chat)
         try:
@@ -97,8 +97,8 @@ class ChatRenderer:
         notes = [word.note for word in words if word.note and word.text not in shown]
         if len(self._surveys) >= _MOST_SURVEYS:
             self._surveys.clear()
-        self._surveys[build] = _Survey(list(dict.fromkeys(notes)), tails)
-        return self._surveys[build]
+        self._surveys[shape] = _Survey(list(dict.fromkeys(notes)), tails)
+        return self._surveys[shape]
 
     def _with_stop(self, text: str, tail: str, reply: Message) -> tuple[str, str]:
         """Some templates end a reply only by the next turn's tag. The last reply must learn to write that too."""

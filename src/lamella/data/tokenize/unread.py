@@ -107,9 +107,8 @@ def unread_warnings(row: Mapping[Any, Any], fields: Fields, has_targets: bool, p
 def _consequence(name: str, value: Any, has_targets: bool, in_message: bool = False) -> str | None:
     if name == "split":
         return _HELD_OUT if str(value).lower().startswith(("test", "val", "dev", "eval")) and has_targets else None
-    if (
-        in_message and name == "channel"
-    ):  # Beside a row it names a source; in a message, it tells reasoning from a reply.
+    # Beside a row it names a source; in a message, it tells reasoning from a reply.
+    if in_message and name == "channel":
         return _UNSEEN
     consequence = _by_name(name, has_targets)
     # A true label or a weight of 1 asks for what happens anyway. In a message, it is left only on a user's turn.

@@ -14,6 +14,7 @@ from torch import nn
 from lamella.data import TokenRows
 from lamella.data.batch.interface import DatasetInfo
 from lamella.data.preparation import uncorrected
+from lamella.host import is_first_rank
 from lamella.kernels.optim.loss_scale import LossScale
 from lamella.loop.adjoints import BlockRuntime
 from lamella.loop.datasets import identify_data
@@ -60,7 +61,7 @@ def as_begun(identity: dict[str, Any], dataset: Any, checkpoints: Path) -> tuple
     identity = identity | {"reading": None}
     if saved.get("data") == identity["data"] or (earlier := uncorrected(dataset)) is None:
         return identity, dataset
-    if saved.get("data") == earlier.fingerprint and os.environ.get("RANK", "0") == "0":
+    if saved.get("data") == earlier.fingerprint and is_first_rank():
         warnings.warn(
             "The data files are unchanged, but their reading was corrected since this run began. It goes on from its "
             "step with the corrected rows, in another order. `lamella data` shows what is learned now.",

@@ -16,7 +16,8 @@ from lamella.models.swaps.chain import ADDED, Carried, ChainedModel
 from lamella.models.vision.families import FAMILIES, bidirectional_layers
 from lamella.models.vision.inputs import Images
 from lamella.models.vision.positions import PositionShifts, grid_positions
-from lamella.models.vision.tower import image_features, send
+from lamella.models.vision.tower import image_features
+from lamella.residency import send
 
 
 class VisionLanguageModel(ChainedModel):

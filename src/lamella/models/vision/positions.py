@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lamella.models.parts.state import State
 from lamella.models.vision.inputs import Images
-from lamella.models.vision.tower import send
+from lamella.residency import send
 
 
 def grid_positions(images: Images, places: Tensor, positions: Tensor, merge: int) -> Tensor:

@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from lamella import kernels
 from lamella.models.vision.families import FAMILIES, patches_per_token
 from lamella.models.vision.inputs import Images
+from lamella.residency import send
 
 GROUP_PATCHES = 16_384
 """Enough to keep a GPU busy. A larger image is a group of its own."""
@@ -62,11 +63,6 @@ def image_features(base: Any, images: Images, device: torch.device) -> list[Tens
 def _joined(features: Tensor | Sequence[Tensor]) -> Tensor:
     """Whether features come split by image depends on the family and on the version of transformers."""
     return features.flatten(0, -2) if isinstance(features, Tensor) else torch.cat(list(features))
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Only a copy from pinned memory is asynchronous."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def _groups(config: Any, images: Images) -> Iterator[list[int]]:

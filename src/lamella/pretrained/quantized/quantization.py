@@ -1,7 +1,6 @@
 """Which of a model's weights are held in a packed format, and how they get into it and out again."""
 
 import math
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lamella.errors import UserError
+from lamella.host import is_first_rank
 from lamella.kernels.quant.nf4 import TABLES
 from lamella.kernels.quant.packed import Packed
 from lamella.models.quantized import QUANTIZED, Matrix, matrices
@@ -48,7 +48,7 @@ class Quantization:
             naming = replace(naming, reader=lambda stored: mapper)
         trains = isinstance(options, UpdateConfig)
         if method and ((trains and not adapted) or options.fp8):
-            if not options.from_scratch and os.environ.get("RANK", "0") == "0":
+            if not options.from_scratch and is_first_rank():
                 reason = "--fp8 starts from floats" if options.fp8 else "All weights train"
                 warnings.warn(
                     f"{options.model} is stored in {method.title}. {reason}, so they are dequantized as they load."
