@@ -128,13 +128,8 @@ def _infer_call(
 
     try:
         signature = signature_of(out, *args, **kwargs)
-    except (
-        TypeError,
-        ValueError,
-        IndexError,
-        AttributeError,
-        ZeroDivisionError,
-    ):  # a spelling of the call that its signature does not know
+    except (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError):
+        # a spelling of the call that its signature does not know
         signature = signatures.opaque(out)
     scope = checker.scope()
     if not _takes_gradient(out):
