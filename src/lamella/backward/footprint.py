@@ -34,6 +34,8 @@ class Footprint:
     """The part of `working` that a recomputed block does without."""
     unfused: Mapping[Mode, float] = field(default_factory=dict)
     """Kept as well, out of `working`, if tensor parallelism parts the layers of a fused kernel."""
+    scratch: float = 0
+    """Needed by the experts during either pass, whatever the number of rows."""
 
     def __add__(self, other: "Footprint") -> "Footprint":
         def add(first: Any, second: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lamella.models.modes import borrowed_modes
+from lamella.models.parts.experts import RoutedExperts
 
 
 @contextmanager
@@ -31,6 +32,8 @@ def borrowed_model(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(object.__setattr__, module, "__class__", type(module))  # fp8 changes it
+            if isinstance(module, RoutedExperts):
+                stack.callback(setattr, module, "formats", module.formats)
             for key, buffer in module._buffers.items():
                 stack.callback(module._buffers.__setitem__, key, buffer)
         for parameter in model.parameters():

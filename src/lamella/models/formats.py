@@ -31,5 +31,5 @@ def use_format(model: nn.Module, name: str) -> None:
     for layer in layers.values():
         as_linear(layer).format = format
     for module in model.modules():
-        if isinstance(module, RoutedExperts) and format.serves_experts:
+        if isinstance(module, RoutedExperts):
             module.formats = dict.fromkeys(module.weights, format)

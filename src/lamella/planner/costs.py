@@ -314,10 +314,12 @@ class RankCosts:
         elif self.work.update:
             cost = replace(cost, spared=share * block.spared)
         dequantized = self.work.dequantizing.at_once * self.work.itemsize / self.layout.tp
+        scratch = block.scratch / self.layout.ep
         if self.work.update is None:
-            return replace(cost, kept=dict.fromkeys(kept, 0.0), working=kept["keep"] + dequantized, gradients=0)
+            working = kept["keep"] + dequantized + scratch
+            return replace(cost, kept=dict.fromkeys(kept, 0.0), working=working, gradients=0)
         # A third of the working memory is the activation's gradient, which is gone by the largest matmul.
-        cost = replace(cost, working=max(cost.working, cost.working * 2 / 3 + dequantized))
+        cost = replace(cost, working=max(cost.working, cost.working * 2 / 3 + dequantized) + scratch)
         return replace(cost, working=cost.working + gradients, gradients=0) if summed else cost
 
     def seconds(self, rows: int, microbatches: int, extra: float, offloaded: float) -> float:

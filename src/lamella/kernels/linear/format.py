@@ -25,7 +25,6 @@ class WeightFormat:
     """Both sides of a weight, and of each shard of it, must be multiples of this."""
     rounds_inputs = False
     """If so, a matmul is not linear, and cannot take a sum that is still spread over ranks."""
-    serves_experts = True
     packed = False
     """If so, the weight is frozen and stored as bytes, `[..., outputs, bytes]`. See `kernels/quant/packed.py`."""
     input_itemsize: int | None = None

@@ -1,7 +1,6 @@
 """Matmuls in which each run of rows has its own expert's weight."""
 
-from collections.abc import Callable, Iterator
-from itertools import pairwise
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +12,9 @@ from lamella.kernels.linear.format import DENSE, WeightFormat
 from lamella.kernels.linear.projection import Projection
 from lamella.kernels.mlp.gated import swiglu
 from lamella.kernels.moe.clamped import ClampedSwiglu
+from lamella.kernels.moe.format import Gating, GroupedFormat
 from lamella.kernels.moe.packed import packed_grouped_linear
-from lamella.kernels.moe.permute import TILE_ROWS, Routes, routes_type
+from lamella.kernels.moe.permute import TILE_ROWS, Routes, combine, expert_runs, permute, routes_type
 from lamella.kernels.operators import autocast, operator, refuse_second_derivative, widen
 from lamella.spmd import is_type_checking, rules, with_rule
 
@@ -22,8 +22,9 @@ from lamella.spmd import is_type_checking, rules, with_rule
 _ALIGNMENT = 8
 
 
-def _linear_rule(*, x: Tensor, weight: Tensor, routes: Routes) -> Any:
-    return rules.einsum("_k,_nk,_->_n", x, weight, routes_type(routes), linear_in=(0, 1))
+def _linear_rule(*, x: Tensor, weight: Tensor, routes: Routes, format: WeightFormat) -> Any:
+    linear_in = () if format.rounds_inputs else (0, 1)
+    return rules.einsum("_k,_nk,_->_n", x, weight, routes_type(routes), linear_in=linear_in)
 
 
 @with_rule(_linear_rule)
@@ -35,15 +36,28 @@ def grouped_linear(x: Tensor, weight: Tensor, routes: Routes, format: WeightForm
     x, weight = autocast(x), autocast(weight)
     _require_fit(x.shape, x.dtype, weight, routes)
     if routes.owners is None:
-        return GroupedLinear.apply(x, weight, routes.ends, None, format, True)
+        return _linear(x, weight, routes, format, True)
     outputs, inputs = weight.shape[1:]
     if inputs % _ALIGNMENT or outputs % _ALIGNMENT:
         x = torch.constant_pad_nd(x, (0, -inputs % _ALIGNMENT))
         weight = torch.constant_pad_nd(weight, (0, -inputs % _ALIGNMENT, 0, -outputs % _ALIGNMENT))
-    # A transposed view, as gpt-oss's weights are, is read as it lies.
-    by_output = weight.is_contiguous() or not weight.mT.is_contiguous()
-    weight = weight.contiguous() if by_output else weight.mT
-    return GroupedLinear.apply(x.contiguous(), weight, routes.ends, routes.owners, format, by_output)[:, :outputs]
+    by_output = _lies_by_output(weight)
+    return _linear(x.contiguous(), _as_stored(weight, by_output), routes, format, by_output)[:, :outputs]
+
+
+def _lies_by_output(weight: Tensor) -> bool:
+    """A transposed view, as gpt-oss's weights are, is read as it lies."""
+    return weight.is_contiguous() or not weight.mT.is_contiguous()
+
+
+def _as_stored(weight: Tensor, by_output: bool) -> Tensor:
+    return (weight if by_output else weight.mT).contiguous()
+
+
+def _linear(x: Tensor, weight: Tensor, routes: Routes, format: WeightFormat, by_output: bool) -> Tensor:
+    if isinstance(format, GroupedFormat):
+        return format.grouped_linear(x, weight, routes, by_output)
+    return GroupedLinear.apply(x, weight, routes.ends, routes.owners, format, by_output)
 
 
 def _mlp_rule(*, x: Tensor, gate_up: Tensor, down: Tensor, scales: Tensor, routes: Routes) -> Any:
@@ -95,6 +109,43 @@ def expert_mlp(
         if activation is swiglu_of_halves and not is_type_checking():
             return _swiglu_mlp(x, up.weight, down.weight, scales, routes, activation)
     return _unfused_mlp(x, up, down, scales, routes, swiglu if activation is None else activation, up_bias)
+
+
+def mix_experts(
+    x: Tensor,
+    up: Projection,
+    down: Projection,
+    scales: Tensor,
+    routes: Routes,
+    activation: Callable[[Tensor], Tensor] | None = None,
+    up_bias: Tensor | None = None,
+) -> Tensor:
+    """`expert_mlp` between `permute` and `combine`: from `[tokens, hidden]` to the same."""
+    format = up.format
+    if isinstance(format, GroupedFormat) and routes.owners is not None and not is_type_checking():
+        gating = fused_gating(up, down, activation, up_bias)
+        if gating is not None:
+            x, by_output = autocast(x), _lies_by_output(up.weight)
+            _require_fit((routes.rows, x.shape[1]), x.dtype, gate_up := autocast(up.weight), routes)
+            weights = _as_stored(gate_up, by_output), _as_stored(autocast(down.weight), by_output)
+            biases = None if up_bias is None else _bias_of_tiles(up_bias, routes)
+            return format.mixture(x.contiguous(), *weights, biases, scales.float(), routes, gating, by_output)
+    return combine(expert_mlp(permute(x, routes), up, down, scales, routes, activation, up_bias), routes)
+
+
+def fused_gating(
+    up: Projection, down: Projection, activation: Callable[[Tensor], Tensor] | None, up_bias: Tensor | None
+) -> Gating | None:
+    """The activation as a `GroupedFormat` takes it, if these can run as its `mixture`."""
+    if up.a is not None or down.a is not None or up.format.name != down.format.name:
+        return None
+    if down.weight.shape[1] % _ALIGNMENT or down.weight.shape[2] % _ALIGNMENT:
+        return None
+    if isinstance(activation, ClampedSwiglu):
+        return Gating(False, (activation.alpha, activation.limit))
+    if activation is swiglu_of_halves and up_bias is None and _lies_by_output(up.weight):
+        return Gating(True, ())
+    return Gating(False, ()) if activation is None else None
 
 
 def _unfused_mlp(
@@ -186,10 +237,6 @@ class GroupedMlp(torch.autograd.Function):
         return grad_x, grad_gate_up, grad_down, grad_scales, None, None, None
 
 
-def _runs(ends: Tensor) -> Iterator[tuple[int, slice]]:
-    return enumerate(slice(*bounds) for bounds in pairwise([0, *ends.tolist()]))
-
-
 def _new_matmul(x: Tensor, weight: Tensor, ends: Tensor, owners: Tensor | None, transposed: bool) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[1 if transposed else 2])
 
@@ -201,7 +248,7 @@ def _grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor, owners: Tensor | No
 
         return grouped_triton.matmul(x, weight, ends, owners, transposed)
     out = _new_matmul(x, weight, ends, owners, transposed)
-    for expert, rows in _runs(ends):
+    for expert, rows in expert_runs(ends):
         torch.mm(x[rows], weight[expert].T if transposed else weight[expert], out=out[rows])
     return out
 
@@ -218,7 +265,7 @@ def _grouped_outer(left: Tensor, right: Tensor, ends: Tensor, tiled: bool) -> Te
 
         return grouped_triton.outer(left, right, ends)
     out = _new_outer(left, right, ends, tiled)
-    for expert, rows in _runs(ends):
+    for expert, rows in expert_runs(ends):
         torch.mm(left[rows].T, right[rows], out=out[expert])
     return out
 

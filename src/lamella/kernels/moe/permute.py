@@ -1,5 +1,7 @@
 """Moves tokens to their experts and back, in fixed shapes and without a wait for the device."""
 
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +37,11 @@ class Routes(NamedTuple):
     def arrange(self, values: Tensor) -> Tensor:
         """`[tokens, choices]` to `[rows]`."""
         return values.new_zeros(self.rows).scatter(0, self.slots.flatten(), values.flatten())
+
+
+def expert_runs(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    """Each expert and its rows. The host waits for `ends`."""
+    return enumerate(slice(*bounds) for bounds in pairwise([0, *ends.tolist()]))
 
 
 def routes_type(routes: Routes) -> Any:

@@ -7,9 +7,12 @@ from torch import Tensor
 
 from lamella.errors import UserError
 from lamella.kernels import spmd_rules
-from lamella.kernels.linear.format import LowRank, WeightFormat
+from lamella.kernels.linear.format import LowRank
 from lamella.kernels.linear.projection import project
+from lamella.kernels.moe.format import GroupedFormat
+from lamella.kernels.moe.permute import TILE_ROWS, Routes
 from lamella.kernels.operators import autocast, check_floats, operator
+from lamella.kernels.quant.fp8_experts import Fp8GroupedLinear, fp8_mixture
 from lamella.kernels.quant.fp8_operands import (
     ALIGNMENT,
     GRADIENTS,
@@ -22,16 +25,16 @@ from lamella.kernels.quant.fp8_operands import (
     new_peak,
     to_scale_,
 )
+from lamella.kernels.sizes import ceil_div
 from lamella.spmd import with_rule
 
 
-class Fp8(WeightFormat):
+class Fp8(GroupedFormat):
     """Weights and their gradients keep their dtype. In an MLP, the activation only ever exists in fp8."""
 
     name = "fp8"
     alignment = ALIGNMENT
     rounds_inputs = True
-    serves_experts = False
     input_itemsize = 1
     kept_if_frozen = 1
     recomputes_mlp = False
@@ -43,8 +46,8 @@ class Fp8(WeightFormat):
                 f"fp8 needs both sides of a weight to be multiples of {ALIGNMENT}, not {tuple(weight.shape)}; "
                 "train this model in bf16."
             )
-        if x is not None and not _has_fp8(x):
-            raise UserError("fp8 needs an NVIDIA GPU of the Ada or Hopper generation or newer; train in bf16 instead.")
+        if x is not None:
+            _require_fp8(x)
 
     def forward(self, x: Tensor, weight: Tensor, trains: bool, low_rank: LowRank | None = None) -> list[Tensor]:
         y, *kept = _fp8_linear_forward(x.contiguous(), weight.contiguous(), trains)
@@ -72,6 +75,26 @@ class Fp8(WeightFormat):
         gradients = _fp8_mlp_backward(grad, kept[0], gate_up, down, kept[1:])
         return [gradient for gradient, is_wanted in zip(gradients, wanted, strict=True) if is_wanted]
 
+    def grouped_linear(self, x: Tensor, weight: Tensor, routes: Routes, by_output: bool) -> Tensor:
+        _require_fp8(x)
+        return Fp8GroupedLinear.apply(x, weight, routes.ends, routes.owners, by_output)
+
+    def mixture(self, x: Tensor, *rest: Any) -> Tensor:  # type: ignore[override]
+        _require_fp8(x)
+        return fp8_mixture(x, *rest)
+
+    def mixture_bytes(self, hidden: int, width: int, itemsize: int) -> tuple[int, int]:
+        pairs = _whole_tiles(2 * width)
+        steps = (
+            _whole_tiles(hidden) + max(hidden, itemsize * width),  # The output's gradient, and the activation's.
+            pairs + 2 * width + max(hidden, itemsize * width),  # The pairs' in both layouts, and the input.
+            pairs + itemsize * hidden,  # The input's.
+        )
+        return (2 * itemsize + 1) * width, max(steps)
+
+    def cast_bytes(self, outputs: int, inputs: int) -> int:
+        return _whole_tiles(outputs) * _whole_tiles(inputs)
+
 
 FP8 = Fp8()
 
@@ -97,6 +120,15 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _has_fp8(x: Tensor) -> bool:
     return not x.is_cuda or (torch.version.hip is None and torch.cuda.get_device_capability(x.device) >= (8, 9))
+
+
+def _require_fp8(x: Tensor) -> None:
+    if not _has_fp8(x):
+        raise UserError("fp8 needs an NVIDIA GPU of the Ada or Hopper generation or newer; train in bf16 instead.")
+
+
+def _whole_tiles(size: int) -> int:
+    return ceil_div(size, TILE_ROWS) * TILE_ROWS
 
 
 def _new_outputs(x: Tensor, weight: Tensor, for_weight: bool) -> list[Tensor]:

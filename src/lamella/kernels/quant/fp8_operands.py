@@ -11,6 +11,9 @@ from lamella.kernels.backend import wants_triton
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 # What every side of an fp8 matmul has to be a multiple of.
 ALIGNMENT = 16
+# An expert's peak is scaled to between this and its double. The room above is for what a sample does not show.
+EXPERT_PEAK = {VALUES: 2.0**6, GRADIENTS: 2.0**9}
+SMALLEST_SCALE = 2.0**-100
 
 
 class Operand(NamedTuple):

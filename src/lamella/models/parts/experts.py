@@ -1,6 +1,6 @@
 """Routed experts, and the feed-forward layer that is a mixture of them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -9,8 +9,9 @@ from lamella.backward.footprint import Footprint
 from lamella.kernels.backend import wants_triton
 from lamella.kernels.linear.format import DENSE, WeightFormat
 from lamella.kernels.linear.projection import Projection
-from lamella.kernels.moe.grouped import expert_mlp
-from lamella.kernels.moe.permute import TILE_ROWS, Routes, combine, permute, sort_by_expert
+from lamella.kernels.moe.format import GroupedFormat
+from lamella.kernels.moe.grouped import fused_gating, mix_experts
+from lamella.kernels.moe.permute import TILE_ROWS, sort_by_expert
 from lamella.models.experts_config import ExpertsConfig
 from lamella.models.initialise import linear_weight
 from lamella.models.linear import Adapter
@@ -42,11 +43,12 @@ class RoutedExperts(Part):
         """For `x` `[..., hidden]`, the sum of the experts in `choices` `[..., k]` times `weights` `[..., k]`."""
         up, down = self._projection(self.weights[0]), self._projection(self.weights[1])
         routes = sort_by_expert(choices.flatten(0, -2), len(down.weight), tiled=wants_triton(x))
-        rows = self._compute(permute(x.flatten(0, -2), routes), up, down, routes.arrange(weights), routes)
-        return combine(rows, routes).view(x.shape)
+        activation, bias = self._activation()
+        return mix_experts(x.flatten(0, -2), up, down, routes.arrange(weights), routes, activation, bias).view(x.shape)
 
-    def _compute(self, rows: Tensor, up: Projection, down: Projection, scales: Tensor, routes: Routes) -> Tensor:
-        return expert_mlp(rows, up, down, scales, routes)
+    def _activation(self) -> tuple[Callable[[Tensor], Tensor] | None, Tensor | None]:
+        """It, or None for SwiGLU over alternating gates and ups; and the bias that is added before it."""
+        return None, None
 
     def adapt(self, adapter: Adapter) -> None:
         """Give each expert two adapters. As in PEFT, its gate and up share one A, and there is no dropout."""
@@ -71,14 +73,21 @@ class RoutedExperts(Part):
         return 2 * self.top_k * self.hidden_size * (self.up_width + self.width)
 
     def footprint(self, row: Row) -> Footprint:
-        hidden, width = self.hidden_size, self.width
-        if row.on_gpu and self.adapter is None and not self.formats:
+        hidden, width, format = self.hidden_size, self.width, self.format_of(self.weights[0])
+        own = format if row.on_gpu and isinstance(format, GroupedFormat) else None
+        if own and fused_gating(*map(self._projection, self.weights), *self._activation()):
+            kept, working = (size / row.itemsize for size in own.mixture_bytes(hidden, width, row.itemsize))
+            matmuls = kept
+        elif row.on_gpu and self.adapter is None and not self.formats:
             kept, matmuls, working = hidden + 3 * width, 3 * width, hidden + 2 * width
         else:  # The activation is kept before and after it is weighted.
             kept, matmuls, working = hidden + 4 * width, 2 * width, 2 * hidden + 2 * width
+            if own:  # A gradient's two casts, and the input's.
+                working += (hidden + 2 * width + max(hidden, 2 * width)) / row.itemsize
         copies = replace(row, tokens=row.tokens * self.top_k).footprint(kept=kept, matmuls=matmuls, working=working)
-        padding = replace(row, tokens=self.count * TILE_ROWS * row.on_gpu).footprint(kept=kept, matmuls=matmuls)
-        return replace(copies, fixed=padding.kept)
+        padding = replace(row, tokens=self.count * TILE_ROWS * row.on_gpu)
+        scratch = self.count * own.cast_bytes(self.up_width, hidden) + padding.size(working) if own else 0
+        return replace(copies, fixed=padding.footprint(kept=kept, matmuls=matmuls).kept, scratch=scratch)
 
 
 class Experts(RoutedExperts):

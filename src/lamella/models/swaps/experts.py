@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from lamella.kernels.linear.projection import Projection
 from lamella.kernels.moe.clamped import ClampedSwiglu
-from lamella.kernels.moe.grouped import expert_mlp, swiglu_of_halves
-from lamella.kernels.moe.permute import Routes
+from lamella.kernels.moe.grouped import swiglu_of_halves
 from lamella.models.linear import is_intercepted
 from lamella.models.parts.experts import RoutedExperts
 from lamella.models.parts.router import one_hot
@@ -66,13 +64,13 @@ class SwappedExperts(Swap, RoutedExperts):
         bias = self.down_proj_bias
         return out + (weights.unsqueeze(-1) * one_hot(choices, len(bias))).sum(-2).to(bias.dtype) @ bias
 
-    def _compute(self, rows: Tensor, up: Projection, down: Projection, scales: Tensor, routes: Routes) -> Tensor:
+    def _activation(self) -> tuple[Callable[[Tensor], Tensor] | None, Tensor | None]:
         module: Any = self
         bias = getattr(self, f"{self.weights[0]}_bias") if self.has_bias else None
         activation = self.known_activation
         if activation is None or any(is_intercepted(child) for child in self.children()):
             activation = module._apply_gate if self.has_gate else module.act_fn
-        return expert_mlp(rows, up, down, scales, routes, activation, bias)
+        return activation, bias
 
     def plan(self) -> Plan:
         """Under tp each rank applies whole experts to its own tokens: ep is what shards them."""
