@@ -237,6 +237,10 @@ CASES = {
     "qwen3.5": Case(QWEN3_5_2B, 4, 4096, ("liger-compiled",), warm_steps=4, timed_steps=6),
     "gpt-oss": Case(GPT_OSS_4_LAYERS, 4, 4096, ("flex-compiled",), warm_steps=4, timed_steps=8),
     "mla": Case(GLM_4_7_FLASH_8_LAYERS, 4, 4096, ("liger-compiled",), warm_steps=4, timed_steps=8),
+    "moe-fp8": Case(QWEN3_MOE_8_LAYERS, 4, 4096, peers_of="moe", options={"fp8": True}),
+    "gpt-oss-fp8": Case(
+        GPT_OSS_4_LAYERS, 4, 4096, peers_of="gpt-oss", options={"fp8": True}, warm_steps=4, timed_steps=8
+    ),
     "vlm": VisionCase(
         QWEN3_VL_2B,
         4,

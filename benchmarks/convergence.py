@@ -25,6 +25,8 @@ WAYS = {
     "bf16, 8-bit moments": ["--state-dtype", "int8"],
     "fp16, loss scaling": ["--dtype", "float16"],
     "fp8 products": ["--fp8"],
+    "experts, bf16": [],
+    "experts, fp8": ["--fp8"],
 }
 SHAPE = {
     "hidden_size": 384,
@@ -35,11 +37,20 @@ SHAPE = {
     "head_dim": 64,
     "initializer_range": 0.02,
 }
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 512, "norm_topk_prob": True}
+
+
+def kind(way):
+    """The model that it trains. A way is compared with the first of its kind."""
+    return "experts" if way.startswith("experts") else "dense"
 
 
 def write_inputs(folder, model):
-    transformers.AutoConfig.from_pretrained(model, **SHAPE).save_pretrained(folder / "model")
-    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder / "model")
+    dense = transformers.AutoConfig.from_pretrained(model, **SHAPE)
+    shared = {key: getattr(dense, key) for key in ("vocab_size", "tie_word_embeddings", "eos_token_id")}
+    for name, config in {"dense": dense, "experts": transformers.Qwen3MoeConfig(**SHAPE, **EXPERTS, **shared)}.items():
+        config.save_pretrained(folder / name)
+        transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder / name)
     library = Path(sysconfig.get_path("stdlib"))
     with (folder / "code.jsonl").open("w") as file:
         for path in sorted(library.rglob("*.py")):
@@ -58,19 +69,13 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_inputs(folder, arguments.model)
-        command = [
-            sys.executable,
-            "-m",
-            "lamella",
-            "train",
-            "--model",
-            folder / "model",
-            "--data",
-            folder / "code.jsonl",
-        ]
+        command = [sys.executable, "-m", "lamella", "train", "--data", folder / "code.jsonl"]
         command += ["--steps", str(arguments.steps), "--from-scratch", "--quiet", "--eval-fraction", "0.05"]
         command += ["--batch-size", "8", "--seq-len", "512", "--lr", "5e-4", "--warmup", "50"]
-        runs = {way: subprocess.Popen([*command, *WAYS[way], "--out", folder / way]) for way in arguments.ways}
+        runs = {
+            way: subprocess.Popen([*command, *WAYS[way], "--model", folder / kind(way), "--out", folder / way])
+            for way in arguments.ways
+        }
         rows = []
         for way, process in runs.items():
             if process.wait():
@@ -79,7 +84,8 @@ def main():
             records = [json.loads(line) for line in (folder / way / "metrics.jsonl").read_text().splitlines()]
             loss, held_out = statistics.mean(record["loss"] for record in records[-50:]), records[-1]["eval_loss"]
             rows.append({"case": way, "steps": len(records), "loss": loss, "held_out_loss": held_out})
-            print(f"{way:<28} last 50 steps {loss:.4f} ({loss / rows[0]['loss'] - 1:+.2%}), held out {held_out:.4f}")
+            first = next(row for row in rows if kind(row["case"]) == kind(way))
+            print(f"{way:<28} last 50 steps {loss:.4f} ({loss / first['loss'] - 1:+.2%}), held out {held_out:.4f}")
     if arguments.json:
         merge(arguments.json, rows)
 

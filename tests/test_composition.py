@@ -121,6 +121,10 @@ def pairwise(seed):
 
 
 CASES = list(pairwise(seed=0))
+FP8_EXPERTS = [
+    Case("qwen3_moe", layout="fsdp=2,ep=2", policy="selective"),
+    Case("qwen3_moe", lora_rank=4, layout="cp=2", policy="recompute"),
+]
 
 
 def trainer(folder, case, out, **changes):
@@ -154,6 +158,8 @@ def train_on_ranks(folder):
             except Exception as error:
                 error.add_note(f"In the case {case}.")
                 raise
+    for case in FP8_EXPERTS:
+        trainer(folder, case, folder / f"{case}-fp8", fp8=True).fit()
     messages = {}
     for case in REFUSED:
         with pytest.raises(lamella.UserError) as refusal:
@@ -239,6 +245,14 @@ def test_options_that_do_not_combine_are_refused_and_listed(folder, tmp_path, th
     with pytest.raises(lamella.UserError, match=message):
         next(trainer(folder, case, tmp_path, **changes).steps())
     assert is_listed(this, entry)
+
+
+@pytest.mark.usefixtures("two_ranks")
+@pytest.mark.parametrize("case", FP8_EXPERTS, ids=str)
+def test_fp8_experts_stay_near_the_plainest_run(folder, case, tmp_path):
+    trainer(folder, case.plainest(), tmp_path).fit()
+    assert numbers(folder / f"{case}-fp8") == pytest.approx(numbers(tmp_path), rel=0.1)
+    assert numbers(folder / f"{case}-fp8") != pytest.approx(numbers(tmp_path), rel=1e-3)
 
 
 def test_shards_too_narrow_for_fp8_are_refused_before_any_rank_starts(folder, tmp_path):

@@ -258,7 +258,7 @@ class ComputeOptions(Options):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Of parameters and activations. auto: float32 on a CPU, bfloat16 on a GPU, float16 on one without it."""
     fp8: bool = False
-    """Run the blocks' linear layers as scaled fp8 matmuls, forward and backward."""
+    """Run the blocks' linear layers and experts as scaled fp8 matmuls, forward and backward."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto: a GPU if there is one."""
     seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1)] = 0

@@ -65,6 +65,14 @@ def test_fp8_follows_bf16(tmp_path, policy):
     assert losses(tmp_path / "fp8") != losses(tmp_path / "bf16")
 
 
+@pytest.mark.parametrize(("policy", "lora_rank"), [("keep", None), ("recompute", None), ("selective", 4)])
+def test_fp8_experts_follow_bf16(tmp_path, policy, lora_rank):
+    tiny_model(tmp_path / "model", "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=72, **SHAPE)
+    trainer(tmp_path, "bf16", compile=False, lora_rank=lora_rank).fit()
+    trainer(tmp_path, "fp8", fp8=True, policy=policy, lora_rank=lora_rank).fit()
+    assert losses(tmp_path / "fp8") == pytest.approx(losses(tmp_path / "bf16"), rel=0.01)
+
+
 def test_releasing_the_gpu_frees_it_and_changes_nothing(tmp_path):
     trainer(tmp_path, "kept", compile=False).fit()
     lent = trainer(tmp_path, "lent", compile=False)

@@ -8,7 +8,7 @@ import lamella
 from lamella.backward.footprint import trace_footprint
 from lamella.backward.recompute.tiling import tile
 from lamella.kernels import residual_norm
-from lamella.models import Decoder, DecoderConfig, GatedMLP
+from lamella.models import Decoder, DecoderConfig, ExpertsConfig, GatedMLP
 from lamella.models.footprint import decoder_footprint
 from lamella.models.formats import use_format
 from lamella.models.linear import Adapter, Segment, adapt
@@ -192,6 +192,12 @@ def test_many_tiles_do_not_add_rounding_error():
     assert torch.equal(layer.weight.grad, torch.full_like(layer.weight, 1024))
 
 
+def saved_bytes(y, resident):
+    shared = {tensor.untyped_storage()._cdata for tensor in resident}
+    saved = {tensor.untyped_storage()._cdata: tensor.untyped_storage().nbytes() for tensor in y.grad_fn.saved_tensors}
+    return sum(size for storage, size in saved.items() if storage not in shared)
+
+
 def use_fp8(model):
     use_format(model, "fp8")
 
@@ -222,10 +228,26 @@ def test_a_compiled_block_keeps_what_the_planner_counts(policy, change, parted, 
     lamella.backward.wrap(model, policy, blocks=["blocks.0"], compile={"backend": "aot_eager_decomp_partition"})
     with lamella.kernels.use_backend("triton"):
         y = model.blocks["0"](x, *rotation)
-    shared = {tensor.untyped_storage()._cdata for tensor in (*model.parameters(), *rotation)}
-    saved = {tensor.untyped_storage()._cdata: tensor.untyped_storage().nbytes() for tensor in y.grad_fn.saved_tensors}
-    kept = sum(size for storage, size in saved.items() if storage not in shared)
+    kept = saved_bytes(y, [*model.parameters(), *rotation])
     assert kept == pytest.approx(footprint.kept[policy] + parted * footprint.unfused.get(policy, 0), rel=0.02)
+
+
+@pytest.mark.parametrize("policy", ["keep", "selective", "recompute"])
+def test_compiled_fp8_experts_keep_what_the_planner_counts(policy):
+    pytest.importorskip("triton")
+    with torch.device("meta"):
+        sizes = {"hidden_size": 128, "intermediate_size": 448, "heads": 2, "kv_heads": 1, "head_dim": 64}
+        experts = ExpertsConfig(layers=frozenset({0}), count=4, top_k=2, width=448)
+        model = Decoder(DecoderConfig(vocab_size=64, layers=1, experts=experts, **sizes)).bfloat16()
+        x = torch.empty(1, 1024, 128, dtype=torch.bfloat16, requires_grad=True)
+        rotation = model.rope(torch.zeros(1, 1024))
+    use_fp8(model)
+    footprint = decoder_footprint(model, 1024, on_gpu=True).blocks[0]
+    lamella.backward.wrap(model, policy, blocks=["blocks.0"], compile={"backend": "aot_eager_decomp_partition"})
+    with lamella.kernels.use_backend("triton"):
+        y = model.blocks["0"](x, *rotation)
+    expected = footprint.kept[policy] + footprint.fixed.get(policy, 0)
+    assert saved_bytes(y, [*model.parameters(), *rotation]) == pytest.approx(expected, rel=0.03)
 
 
 @pytest.mark.parametrize("compile", [False, {"backend": "aot_eager_decomp_partition"}], ids=["eager", "compiled"])

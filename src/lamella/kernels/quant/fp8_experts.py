@@ -120,7 +120,7 @@ class _Mixture(torch.autograd.Function):
         halves: bool, clamp: tuple[float, ...], by_output: bool, trains: bool,
     ) -> Tensor:  # fmt: skip
         ctx.settings = halves, list(clamp), by_output
-        ctx.wanted = x.requires_grad, gate_up.requires_grad, trains, biases is not None
+        ctx.wanted = x.requires_grad, gate_up.requires_grad, trains, biases is not None, True
         pairs, activation_scales, activation, *transposed = _fp8_grouped_gate_up(
             x, gate_up, biases, scales, sources, ends, owners, halves, list(clamp), by_output, trains
         )
@@ -133,10 +133,9 @@ class _Mixture(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("grouped_mlp")
         saved = ctx.saved_tensors
-        *gradients, grad_scales = _fp8_mixture_backward(
-            grad.contiguous(), *saved[:10], list(saved[10:]), *ctx.settings, ctx.wanted[0]
-        )
-        return *[gradients.pop(0) if is_wanted else None for is_wanted in ctx.wanted], grad_scales, *[None] * 8
+        arguments = *saved[:10], list(saved[10:]), *ctx.settings, ctx.wanted[0]
+        gradients = iter(_fp8_mixture_backward(grad.contiguous(), *arguments))
+        return *[next(gradients) if is_wanted else None for is_wanted in ctx.wanted], *[None] * 8
 
 
 def _new_activation(x: Tensor, weight: Tensor, biases: Tensor | None, scales: Tensor, *rest: Any) -> list[Tensor]:

@@ -95,7 +95,7 @@ def fp8_grouped_outer(left, left_scales, right, right_scales, ends, out, SHAPE: 
     slabs = tl.load(ends + expert) // ROWS - start
     scale = _scale(left_scales, expert, SHAPE[0]) * _scale(right_scales, expert, SHAPE[0])
     finished = first - 1
-    for turn in tl.range(tl.minimum(RUN, TILES - first) if RUN > 1 else 1, flatten=RUN > 1):
+    for turn in tl.range(tl.minimum(first + RUN, TILES) - first if RUN > 1 else 1, flatten=RUN > 1):
         row = start * SHAPE[1] + (first + turn) // ACROSS * ROWS
         column = start * SHAPE[2] + (first + turn) % ACROSS * COLUMNS
         total = tl.zeros((ROWS, COLUMNS), tl.float32)

@@ -69,13 +69,17 @@ class RoutedExperts(Part):
         a, b = getattr(self, f"{name}_lora_a"), getattr(self, f"{name}_lora_b")
         return Projection(weight, a, self.adapter.spread(b), format)
 
+    def _has_fused_gating(self) -> bool:
+        up, down = map(self._projection, self.weights)
+        return fused_gating(up, down, *self._activation()) is not None
+
     def flops(self, context: float) -> float:
         return 2 * self.top_k * self.hidden_size * (self.up_width + self.width)
 
     def footprint(self, row: Row) -> Footprint:
         hidden, width, format = self.hidden_size, self.width, self.format_of(self.weights[0])
         own = format if row.on_gpu and isinstance(format, GroupedFormat) else None
-        if own and fused_gating(*map(self._projection, self.weights), *self._activation()):
+        if own and self.adapter is None and self._has_fused_gating():
             kept, working = (size / row.itemsize for size in own.mixture_bytes(hidden, width, row.itemsize))
             matmuls = kept
         elif row.on_gpu and self.adapter is None and not self.formats:
