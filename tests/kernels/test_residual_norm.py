@@ -23,7 +23,7 @@ def operands(shape, device, dtype=torch.bfloat16):
 
 @on_hopper
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-@pytest.mark.parametrize("shape", [(1, 3), (2, 70, 576), (19, 5120)])
+@pytest.mark.parametrize("shape", [(1, 3), (2, 70, 576), (19, 5120), (9, 2880)])
 def test_it_matches_autograd(device, dtype, shape):
     assert_matches(fused, formula, operands(shape, device, dtype), "triton")
 
@@ -72,5 +72,5 @@ def launch(widths):
 
 
 def test_it_compiles_once_for_all_lengths_and_does_not_spill():
-    for compiled in compile_launches(launch, [2048, 8192]).values():
-        assert [kernel.spilled_bytes for kernel in compiled] == [0] * 4, [kernel[:4] for kernel in compiled]
+    for compiled in compile_launches(launch, [1152, 2048, 8192]).values():
+        assert [kernel.spilled_bytes for kernel in compiled] == [0] * 6, [kernel[:4] for kernel in compiled]

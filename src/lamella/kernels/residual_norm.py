@@ -32,7 +32,7 @@ class ResidualNorm(torch.autograd.Function):
     def backward(ctx: Any, grad_residual: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("A decoder block")
         x, weight = ctx.saved_tensors
-        gradients = _residual_norm_backward(grad, grad_residual, x, weight, ctx.eps, ctx.for_weight)
+        gradients = residual_norm_backward(grad, grad_residual, x, weight, ctx.eps, 0.0, ctx.for_weight)
         return gradients[0], gradients[1] if ctx.for_weight else None, None
 
 
@@ -44,36 +44,47 @@ register_decomposition(ResidualNorm, _unfused)
 
 
 class Norm(torch.autograd.Function):
-    """The norm alone, for a block whose residual sums are someone else's code. `weight` may have a wider dtype."""
+    """The norm alone, with a gain of `weight + offset`, for a block whose residual sums are someone else's code.
+
+    In a compiled block, `fusion.py` moves those sums into the two operators.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        ctx.eps, ctx.for_weight = eps, weight.requires_grad
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+        ctx.settings = eps, offset, weight.requires_grad
         ctx.save_for_backward(x, weight)
-        return plain_norm(x, weight, eps)
+        return residual_norm(x, None, None, weight, eps, offset)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("A block's norm")
-        x, weight = ctx.saved_tensors
-        gradients = _residual_norm_backward(grad, None, x, weight, ctx.eps, ctx.for_weight)
-        return gradients[0], gradients[1] if ctx.for_weight else None, None
+        grad_x, *grad_weight = residual_norm_backward(grad, None, *ctx.saved_tensors, *ctx.settings)
+        return grad_x, grad_weight[0] if grad_weight else None, None, None
 
 
-def plain_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    # Compiled by torch 2.11, a Function that ends in a cast with nothing to do gets a gradient of zero.
-    return (F.rms_norm(x.float(), weight.shape, None, eps) * weight).to(x.dtype, copy=True)
+def plain_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    return (F.rms_norm(x.float(), weight.shape, None, eps) * (weight.float() + offset)).to(x.dtype)
 
 
 register_decomposition(Norm, plain_norm)
 
 
-@operator(lambda grad, _, x, weight, eps, for_weight: [t.new_empty(t.shape) for t in [x, weight][: 1 + for_weight]])
-def _residual_norm_backward(
-    grad: Tensor, grad_residual: Tensor | None, x: Tensor, weight: Tensor, eps: float, for_weight: bool
+@operator(lambda x, branch, _, weight, *rest: [x.new_empty(x.shape) for each in (branch, weight) if each is not None])
+def residual_norm(
+    x: Tensor, branch: Tensor | None, branch_weight: Tensor | None, weight: Tensor | None, eps: float, offset: float
+) -> list[Tensor]:
+    """`x + branch` if there is a branch, which `branch_weight` norms first. Then its norm, if there is a `weight`."""
+    from lamella.kernels.residual_norm_triton import THROUGHPUT, forward
+
+    return forward(x, branch, branch_weight, weight, eps, offset, THROUGHPUT)
+
+
+@operator(lambda grad, _, x, weight, *rest: [each.new_empty(each.shape) for each in [x, weight][: 1 + rest[2]]])
+def residual_norm_backward(
+    grad: Tensor, grad_residual: Tensor | None, x: Tensor, weight: Tensor, eps: float, offset: float, for_weight: bool
 ) -> list[Tensor]:
     from lamella.kernels import residual_norm_triton
 
     grad, x, weight = (each.contiguous() for each in (grad, x, weight))
     grad_residual = None if grad_residual is None else grad_residual.contiguous()
-    return residual_norm_triton.backward(grad_residual, grad, x, weight, eps, for_weight)
+    return residual_norm_triton.backward(grad_residual, grad, x, weight, eps, offset, for_weight)

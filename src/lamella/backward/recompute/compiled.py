@@ -58,8 +58,17 @@ class Compiler:
         if (key := (forward, mode, kind)) not in self._compiled:
             # Past a graph break PyTorch would fall back on its own eager checkpoint, which updates buffers twice.
             options = self._options if mode == "keep" else self._options | {"fullgraph": True}
-            self._compiled[key] = torch.compile(_entry_point(forward, mode), **options)
+            self._compiled[key] = torch.compile(_entry_point(forward, mode), **_with_fusion(options))
         return self._compiled[key]
+
+
+def _with_fusion(options: dict[str, Any]) -> dict[str, Any]:
+    """Only Inductor takes the pass, and PyTorch refuses options beside a `mode`."""
+    from lamella.kernels.fusion import INDUCTOR_OPTIONS
+
+    if options.get("backend", "inductor") != "inductor" or options.get("mode"):
+        return options
+    return options | {"options": INDUCTOR_OPTIONS | (options.get("options") or {})}
 
 
 def _entry_point(forward: Forward, mode: Mode) -> Forward:

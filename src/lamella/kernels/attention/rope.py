@@ -31,7 +31,7 @@ def split_rope(
     _check(qkv, cos, sin, q_weight, k_weight)
     # The kernel takes the angles as constants; learned ones need autograd.
     if wants_triton(qkv) and not (cos.requires_grad or sin.requires_grad):
-        cos, sin = (x.float().expand(qkv.shape[0], -1, -1).contiguous() for x in (cos, sin))
+        cos, sin = (x.float().contiguous() for x in torch.broadcast_tensors(cos, sin))
         return SplitRope.apply(qkv.contiguous(), cos, sin, q_weight, k_weight, eps)
     q, k, v = qkv.split([qkv.shape[3] - 2, 1, 1], dim=3)
     q, k = rotate(q.flatten(2, 3), cos, sin, q_weight, eps), rotate(k.squeeze(3), cos, sin, k_weight, eps)
@@ -69,6 +69,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None = None, ep
 
 
 class SplitRope(torch.autograd.Function):
+    """It also takes `cos` and `sin` as transformers makes them: in any dtype, and as wide as a head."""
+
     @staticmethod
     def forward(
         ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor | None, k_weight: Tensor | None, eps: float

@@ -14,7 +14,8 @@ def add_and_norm(
     if not wants_triton(x):
         x = x if branch is None else x + branch
         return x, F.rms_norm(x, weight.shape, weight + offset if offset else weight, eps)
-    from lamella.kernels.decoding import norm_triton
+    from lamella.kernels.residual_norm_triton import LATENCY, forward
 
     with torch.cuda.device_of(x):
-        return norm_triton.forward(x.contiguous(), None if branch is None else branch.contiguous(), weight, eps, offset)
+        *total, normed = forward(x, branch, None, weight, eps, offset, LATENCY)
+    return total[0] if total else x, normed

@@ -1,6 +1,6 @@
 """transformers' attention layers on Lamella's kernel, through its attention interface.
 
-The projections, norms, RoPE and gates around the kernel stay transformers' code, which the compiler fuses.
+The projections, norms, RoPE and gates around the kernel stay transformers' code, unless they have `qkv.py`'s form.
 """
 
 import copy
@@ -23,6 +23,7 @@ from lamella.models.linear import bare_projection
 from lamella.models.parts.base import SEQUENCE, Row
 from lamella.models.parts.state import KVCache, LatentCache, Slots, State, ring_size
 from lamella.models.swaps.base import Swap, gather_tokens, present, weighted_children
+from lamella.models.swaps.qkv import can_join, joined_qkv, layers_join, usual_form
 from lamella.parallel.context import over_heads
 from lamella.parallel.layout import Split
 from lamella.parallel.plan import Forward, Plan, Style
@@ -88,6 +89,19 @@ class SwappedAttention(Swap):
         self.heads, self.expands_latent = self.config.num_attention_heads, hasattr(super(), "expand_kv")
         self.kv_heads = self.heads // getattr(self, "num_key_value_groups", 1)
         self.window = getattr(self, "sliding_window", getattr(self.config, "sliding_window", None))
+        self.usual_form = usual_form(self, type(self).__bases__[1].forward)  # type: ignore[attr-defined]
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        form, tables = self.usual_form, kwargs.get("position_embeddings")
+        x = args[0] if args else kwargs.get("hidden_states")
+        is_usual = form is not None and tables is not None and kwargs.get("past_key_values") is None
+        if not is_usual or "image_spans" in kwargs or not can_join(self, x, *tables):
+            return super().forward(*args, **kwargs)
+        q, k, v = joined_qkv(self, x, *tables)
+        sinks = self.sinks if form.has_sinks else None
+        return self.o_proj(
+            self.core(q, k, v, kwargs.get("attention_mask"), sinks=sinks, **form.settings).flatten(2)
+        ), None
 
     @property
     def _out(self) -> Any:
@@ -132,6 +146,8 @@ class SwappedAttention(Swap):
         latent = sum(layers[name].out_features for name in _LATENT if name in layers)
         # A norm keeps its input. A latent one's output is kept too, as are a gate and what has passed it.
         normed = 2 * latent or sum({"q": queries, "k": keys, "v": values}.get(name[0], 0) for name in self._norms())
+        if normed and row.on_gpu and self.usual_form and layers_join(self):  # The values lie among the norms' inputs.
+            normed += values
         if latent and self._bare_expansion() is None:  # The values are a view of all of `kv_b_proj`'s output.
             values = layers["kv_b_proj"].out_features
         own = row.footprint(

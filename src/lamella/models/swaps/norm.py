@@ -36,7 +36,7 @@ class SwappedNorm(nn.Module):
             return add_and_norm(x, None, self.weight, self.norm_eps, self.gain_offset)[1]
         # Without the weight's gradient Inductor's kernel is fast, and it also adds the residual stream's gradient.
         if self.fuses_backward and self.weight.requires_grad:
-            return Norm.apply(x, self.weight.float() + self.gain_offset, self.norm_eps)
+            return Norm.apply(x, self.weight, self.norm_eps, self.gain_offset)
         return super().forward(x)
 
     @contextmanager
@@ -72,7 +72,7 @@ def _gain_offset(module: Any, eps: float) -> float | None:
         stand_in._parameters, stand_in.training = {"weight": weight}, True
         try:
             expected = type(module).forward(stand_in, x)
-            agrees = [torch.allclose(plain_norm(x, weight + each, eps), expected, 1e-5, 1e-8) for each in (0, 1)]
+            agrees = [torch.allclose(plain_norm(x, weight, eps, each), expected, 1e-5, 1e-8) for each in (0, 1)]
         except Exception:  # It takes other arguments, or returns something else.
             return None
     return float(agrees.index(True)) if any(agrees) else None
