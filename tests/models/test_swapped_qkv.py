@@ -55,6 +55,7 @@ def compare(original, swapped, x, tables, tolerance):
         ("gemma3_text", {}, True),
         ("gemma2", {"attn_logit_softcapping": 0.5}, True),
         ("gpt_oss", {}, True),
+        ("qwen3", {"attention_bias": True}, True),
         ("granite", {"num_key_value_heads": 1}, True),
         ("olmo2", {}, False),  # Its norms span the heads.
         ("olmo", {"clip_qkv": 8.0}, False),

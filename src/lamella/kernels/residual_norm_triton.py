@@ -1,4 +1,5 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
+# ruff: noqa: RUF005
 """RMS norms beside a residual connection. Each direction is one pass over the activations."""
 
 import torch
@@ -55,7 +56,7 @@ def _load_chunks(rows, present, WIDTH: tl.constexpr, CHUNK: tl.constexpr):
     chunks = ()
     for start in tl.static_range(0, WIDTH, CHUNK):
         column = start + tl.arange(0, CHUNK)[None, :]
-        chunks = chunks + (tl.load(*tl.broadcast(rows + column, present & (column < WIDTH)), 0.0).to(tl.float32),)  # noqa: RUF005
+        chunks = chunks + (tl.load(*tl.broadcast(rows + column, present & (column < WIDTH)), 0.0).to(tl.float32),)
     return chunks
 
 
@@ -70,7 +71,7 @@ def residual_norm_backward(
     # A whole tile of weights is laid out as the activations are. One row would move between threads in each step.
     weights = _load_chunks(weight, tl.arange(0, ROWS)[:, None] < tokens, WIDTH, CHUNK)
     for _ in tl.static_range(CHUNKS):
-        totals = totals + (zeros,)  # noqa: RUF005
+        totals = totals + (zeros,)
     for step in tl.range(STEPS, num_stages=STAGES):
         row = (tl.program_id(0).to(tl.int64) * STEPS + step) * ROWS + tl.arange(0, ROWS)[:, None]
         values = _load_chunks(x + row * WIDTH, row < tokens, WIDTH, CHUNK)
@@ -89,7 +90,7 @@ def residual_norm_backward(
             if grad_residual is not None:
                 result += bypasses[at]
             tl.store(grad_x + row * WIDTH + column, result, (row < tokens) & (column < WIDTH))
-            sums = sums + (totals[at] + slopes[at] * normed,)  # noqa: RUF005
+            sums = sums + (totals[at] + slopes[at] * normed,)
         totals = sums
     if weight_parts is not None:
         for at in tl.static_range(CHUNKS):

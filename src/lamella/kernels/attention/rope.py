@@ -31,7 +31,7 @@ def split_rope(
     _check(qkv, cos, sin, q_weight, k_weight)
     # The kernel takes the angles as constants; learned ones need autograd.
     if wants_triton(qkv) and not (cos.requires_grad or sin.requires_grad):
-        cos, sin = (x.float().contiguous() for x in torch.broadcast_tensors(cos, sin))
+        cos, sin = (x.float().expand(max(len(cos), len(sin)), -1, -1).contiguous() for x in (cos, sin))
         return SplitRope.apply(qkv.contiguous(), cos, sin, q_weight, k_weight, eps)
     q, k, v = qkv.split([qkv.shape[3] - 2, 1, 1], dim=3)
     q, k = rotate(q.flatten(2, 3), cos, sin, q_weight, eps), rotate(k.squeeze(3), cos, sin, k_weight, eps)

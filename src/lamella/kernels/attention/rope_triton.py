@@ -62,7 +62,8 @@ def _scatter(q, k, v, offsets, kind, inside, values):
 
 @triton.jit
 def _norm_weights(q_weight, k_weight, kind, HALF: tl.constexpr):
-    column = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    # A whole tile of weights is laid out as the heads are. One long row would have to move between threads.
+    column, kind = tl.broadcast(tl.arange(0, triton.next_power_of_2(HALF))[None, :], kind)
     q_low, q_high = _load_halves(q_weight + column, column < HALF, HALF)
     k_low, k_high = _load_halves(k_weight + column, column < HALF, HALF)
     return tl.where(kind < 0, q_low, k_low), tl.where(kind < 0, q_high, k_high)

@@ -21,7 +21,7 @@ def _in_turns(tensors: Sequence[Tensor], turns: int) -> Tensor:
 
 
 @operator(lambda beside, weights, turns: weights[0].new_empty(sum(map(len, weights)), weights[0].shape[1]))
-def _join_weights(beside: Tensor, weights: list[Tensor], turns: int) -> Tensor:
+def join_weights(beside: Tensor, weights: list[Tensor], turns: int) -> Tensor:
     """`beside` is not read. It stops the compiler from keeping the forward pass's copy for the backward pass."""
     return _in_turns(weights, turns)
 
@@ -31,7 +31,7 @@ class _JoinedLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, turns: int, *weights: Tensor) -> Tensor:
         ctx.turns, ctx.for_x, ctx.for_bias = turns, x.requires_grad, bias is not None and bias.requires_grad
         ctx.save_for_backward(x if any(weight.requires_grad for weight in weights) else None, *weights)
-        return F.linear(x, _join_weights(x, list(weights), turns), bias)
+        return F.linear(x, join_weights(x, list(weights), turns), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -41,5 +41,5 @@ class _JoinedLinear(torch.autograd.Function):
         if x is not None:
             shares = (grad.T @ x).unflatten(0, (ctx.turns, -1)).split([len(each) // ctx.turns for each in weights], 1)
             grad_weights = [share.clone(memory_format=torch.contiguous_format).flatten(0, 1) for share in shares]
-        grad_x = grad @ _join_weights(grad, weights, ctx.turns) if ctx.for_x else None
+        grad_x = grad @ join_weights(grad, weights, ctx.turns) if ctx.for_x else None
         return grad_x, grad.sum(0) if ctx.for_bias else None, None, *grad_weights

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from lamella.kernels.linear.format import gated_linears, gated_linears_backward
-from lamella.kernels.operators import operator, refuse_second_derivative
+from lamella.kernels.linear.joined import join_weights
+from lamella.kernels.operators import refuse_second_derivative
 
 
 def separate_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, gelu: bool) -> Tensor:
@@ -18,17 +19,11 @@ def separate_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor, gelu: bool) 
     return out.view(*x.shape[:-1], out.shape[1])
 
 
-@operator(lambda beside, gate, up: gate.new_empty(2 * gate.shape[0], gate.shape[1]))
-def _interleave(beside: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    """`beside` is not read. It stops the compiler from keeping the forward pass's copy for the backward pass."""
-    return torch.stack([gate, up], 1).flatten(0, 1)
-
-
 class _SeparateMlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor, gelu: bool) -> Tensor:
         ctx.wanted, ctx.gelu = [x.requires_grad, gate.requires_grad or up.requires_grad, down.requires_grad], gelu
-        out, gate_up = gated_linears(x, _interleave(x, gate, up), down, True, gelu)
+        out, gate_up = gated_linears(x, join_weights(x, [gate, up], len(gate)), down, True, gelu)
         ctx.save_for_backward(gate, up, down, gate_up, x if ctx.wanted[1] else None)
         return out
 
@@ -36,7 +31,7 @@ class _SeparateMlp(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("A fused MLP")
         (gate, up, down, gate_up, x), wanted = ctx.saved_tensors, ctx.wanted
-        weight = _interleave(grad, gate, up)
+        weight = join_weights(grad, [gate, up], len(gate))
         found = gated_linears_backward(grad.contiguous(), weight, down, gate_up, x, wanted, ctx.gelu)
         grad_x, grad_both, grad_down = (found[sum(wanted[:at])] if wanted[at] else None for at in range(3))
         grad_gate, grad_up = (None if grad_both is None else grad_both[at::2].contiguous() for at in range(2))

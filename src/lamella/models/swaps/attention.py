@@ -93,9 +93,10 @@ class SwappedAttention(Swap):
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         form, tables = self.usual_form, kwargs.get("position_embeddings")
-        x = args[0] if args else kwargs.get("hidden_states")
-        is_usual = form is not None and tables is not None and kwargs.get("past_key_values") is None
-        if not is_usual or "image_spans" in kwargs or not can_join(self, x, *tables):
+        if form is None or tables is None or kwargs.get("past_key_values") is not None or "image_spans" in kwargs:
+            return super().forward(*args, **kwargs)
+        x = args[0] if args else kwargs["hidden_states"]
+        if not can_join(self, x, *tables):
             return super().forward(*args, **kwargs)
         q, k, v = joined_qkv(self, x, *tables)
         sinks = self.sinks if form.has_sinks else None

@@ -53,7 +53,8 @@ def usual_form(module: Any, forward: Callable[..., Any]) -> UsualForm | None:
 
 
 def _try(module: Any, forward: Callable[..., Any], width: int) -> UsualForm:
-    generator, size, given = torch.Generator().manual_seed(0), module.key_width, {}
+    generator, size = torch.Generator().manual_seed(0), module.key_width
+    given: dict[str, Any] = {}
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32)
