@@ -72,5 +72,5 @@ def launch(widths):
 
 
 def test_it_compiles_once_for_all_lengths_and_does_not_spill():
-    for compiled in compile_launches(launch, [1152, 2048, 8192]).values():
+    for compiled in compile_launches(launch, [576, 2048, 8192]).values():
         assert [kernel.spilled_bytes for kernel in compiled] == [0] * 6, [kernel[:4] for kernel in compiled]

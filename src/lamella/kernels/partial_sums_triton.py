@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lamella.kernels.sizes import ceil_div
 
-# Parts and columns a step: for a few long parts, for many long ones, and for many short ones.
-FEW, MANY, NARROW = (8, 512), (32, 256), (256, 32)
+# Parts and columns a step: for a few long parts, for many long ones, for many short ones, and for thousands.
+FEW, MANY, NARROW, TALL = (8, 512), (32, 256), (256, 32), (1024, 8)
 
 
 @triton.jit(do_not_specialize=["count", "groups"])

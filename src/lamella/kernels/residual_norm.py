@@ -11,7 +11,7 @@ from lamella.kernels.operators import autocast_dtype, operator, refuse_second_de
 from lamella.spmd import register_decomposition
 
 # Narrower blocks are so quick that the host's time to launch the kernel counts for more. Wider rows spill registers.
-MIN_WIDTH, MAX_WIDTH = 2048, 8192
+MIN_WIDTH, MAX_WIDTH = 512, 8192
 
 
 def can_fuse(x: Tensor, weight: Tensor) -> bool:

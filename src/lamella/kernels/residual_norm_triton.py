@@ -1,5 +1,4 @@
-# mypy: allow-untyped-defs, disable-error-code="assignment"
-# ruff: noqa: RUF005
+# mypy: allow-untyped-defs
 """RMS norms beside a residual connection. Each direction is one pass over the activations."""
 
 import torch
@@ -14,7 +13,7 @@ from lamella.kernels.sizes import ceil_div, next_power_of_2
 # Elements a step, and the steps over which a program sums the weight's gradient.
 BLOCK, STEPS = 4096, 32
 # Elements for a thread of the forward pass: to move the most bytes, and to finish a few rows soonest.
-THROUGHPUT, LATENCY = 16, 8
+THROUGHPUT, LATENCY = 32, 8
 
 
 @triton.jit
@@ -51,73 +50,41 @@ def forward(
     return [each for each in outputs if each is not None]
 
 
-@triton.jit
-def _load_chunks(rows, present, WIDTH: tl.constexpr, CHUNK: tl.constexpr):
-    chunks = ()
-    for start in tl.static_range(0, WIDTH, CHUNK):
-        column = start + tl.arange(0, CHUNK)[None, :]
-        chunks = chunks + (tl.load(*tl.broadcast(rows + column, present & (column < WIDTH)), 0.0).to(tl.float32),)
-    return chunks
-
-
 @triton.jit(do_not_specialize=["tokens"])
 def residual_norm_backward(
     grad_residual, grad, x, weight, grad_x, weight_parts, tokens, eps, offset,
-    WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A row is a tuple of chunks, since a tile's sides are powers of two and a model's width need not be one."""
-    CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
-    zeros, totals = tl.zeros((ROWS, CHUNK), tl.float32), ()
-    # A whole tile of weights is laid out as the activations are. One row would move between threads in each step.
-    weights = _load_chunks(weight, tl.arange(0, ROWS)[:, None] < tokens, WIDTH, CHUNK)
-    for _ in tl.static_range(CHUNKS):
-        totals = totals + (zeros,)
+    column = tl.arange(0, triton.next_power_of_2(WIDTH))
+    gains = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + offset
+    total = tl.zeros((ROWS, column.shape[0]), tl.float32)
     for step in tl.range(STEPS, num_stages=STAGES):
         row = (tl.program_id(0).to(tl.int64) * STEPS + step) * ROWS + tl.arange(0, ROWS)[:, None]
-        values = _load_chunks(x + row * WIDTH, row < tokens, WIDTH, CHUNK)
-        slopes = _load_chunks(grad + row * WIDTH, row < tokens, WIDTH, CHUNK)
-        if grad_residual is not None:
-            bypasses = _load_chunks(grad_residual + row * WIDTH, row < tokens, WIDTH, CHUNK)
-        squares, products, sums = zeros, zeros, ()
-        for at in tl.static_range(CHUNKS):
-            squares += values[at] * values[at]
-            products += slopes[at] * (weights[at] + offset) * values[at]
-        inverse = tl.where(row < tokens, tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / WIDTH + eps), 0.0)
-        along = tl.sum(products, 1, keep_dims=True) * inverse / WIDTH
-        for at in tl.static_range(CHUNKS):
-            column, normed = at * CHUNK + tl.arange(0, CHUNK)[None, :], values[at] * inverse
-            result = (slopes[at] * (weights[at] + offset) - normed * along) * inverse
-            if grad_residual is not None:
-                result += bypasses[at]
-            tl.store(grad_x + row * WIDTH + column, result, (row < tokens) & (column < WIDTH))
-            sums = sums + (totals[at] + slopes[at] * normed,)
-        totals = sums
+        at, inside = row * WIDTH + column, (row < tokens) & (column < WIDTH)
+        values = tl.load(x + at, inside, 0.0).to(tl.float32)
+        slope = tl.load(grad + at, inside, 0.0).to(tl.float32)
+        bypass = 0.0 if grad_residual is None else tl.load(grad_residual + at, inside, 0.0).to(tl.float32)
+        inverse = tl.where(row < tokens, tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps), 0.0)
+        normed = values * inverse
+        along = tl.sum(slope * gains * normed, 1, keep_dims=True) / WIDTH
+        tl.store(grad_x + at, bypass + (slope * gains - normed * along) * inverse, inside)
+        total += slope * normed
     if weight_parts is not None:
-        for at in tl.static_range(CHUNKS):
-            part = at * CHUNK + tl.arange(0, CHUNK)
-            tl.store(weight_parts + tl.program_id(0).to(tl.int64) * WIDTH + part, tl.sum(totals[at], 0), part < WIDTH)
-
-
-def tiling(width: int) -> tuple[int, int, int]:
-    """A chunk's columns and rows, and the warps. A row that would be nearly half padding is cut into five chunks."""
-    padded = next_power_of_2(width)
-    if 512 <= padded <= 8192 and 8 * width <= 5 * padded:
-        return padded // 8, 8192 // padded, 4
-    return padded, max(1, BLOCK // padded), 8 * max(1, padded // BLOCK)
+        tl.store(weight_parts + tl.program_id(0).to(tl.int64) * WIDTH + column, tl.sum(total, 0), column < WIDTH)
 
 
 def backward(
     grad_residual: Tensor | None, grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float, for_weight: bool
 ) -> list[Tensor]:
     width = len(weight)
-    tokens, (chunk, rows, warps) = x.numel() // width, tiling(width)
-    steps = STEPS * max(1, BLOCK // next_power_of_2(width)) // rows if for_weight else 1
+    tokens, padded = x.numel() // width, next_power_of_2(width)
+    rows, steps = max(1, BLOCK // padded), STEPS if for_weight else 1
     programs = ceil_div(tokens, rows * steps)
     # Each stage takes shared memory, of which other cards have less.
     stages = 3 if steps > 1 and x.itemsize == 2 and backend.is_hopper(x.device) else 1
     grad_x, parts = x.new_empty(x.shape), x.new_empty(programs, width, dtype=torch.float32) if for_weight else None
     residual_norm_backward[(programs,)](
-        grad_residual, grad, x, weight, grad_x, parts, tokens, eps, offset, width, chunk, rows, steps, stages,
-        num_warps=warps,
+        grad_residual, grad, x, weight, grad_x, parts, tokens, eps, offset, width, rows, steps, stages,
+        num_warps=8 * max(1, padded // BLOCK),
     )  # fmt: skip
     return [grad_x] if parts is None else [grad_x, add_partial_sums(parts, weight.dtype, NARROW)]

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lamella.kernels.partial_sums_triton import NARROW, add_partial_sums
+from lamella.kernels.partial_sums_triton import TALL, add_partial_sums
 from lamella.kernels.sizes import ceil_div, next_power_of_2
 
 # Elements in half a tile, and warps.
@@ -162,5 +162,5 @@ def backward(
     rope_backward[(programs,)](*grads, cos, sin, *(norm or (None,) * 3), out, sums, eps, TILES=tiles, **layout)
     if sums is None:
         return []
-    totals = add_partial_sums(sums, torch.float32, NARROW)
+    totals = add_partial_sums(sums, torch.float32, TALL)
     return [total.to(weight.dtype, copy=True) for total, weight in zip(totals, norm[1:], strict=True)]
