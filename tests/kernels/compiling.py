@@ -104,3 +104,9 @@ def describe(kernel):
     registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
     threads = kernel.metadata.num_warps * kernel.metadata.target.warp_size
     return Compiled(kernel.name, registers, spilled, kernel.metadata.shared, threads, assembly)
+
+
+def splits_fp8_pairs(kernel):
+    """Whether it takes a byte out of a pair that it has converted to fp8, which Triton 3.6's ptxas can get wrong."""
+    pairs = re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\.f32\s+(%\w+)", kernel.assembly)
+    return not set(pairs).isdisjoint(re.findall(r"shr\.u16\s+%\w+, (%\w+)", kernel.assembly))

@@ -8,7 +8,7 @@ from lamella.kernels.linear.projection import Projection
 from lamella.kernels.mlp.fused import fused_mlp
 from lamella.kernels.quant.fp8 import FP8
 from tests.kernels.compare import TOLERANCE, everywhere, large, on_hopper, relative_error, results
-from tests.kernels.compiling import compile_launches
+from tests.kernels.compiling import compile_launches, splits_fp8_pairs
 
 
 def operands(rows, device, dtype):
@@ -114,3 +114,11 @@ def test_the_mlps_kernels_compile_once_for_all_lengths_and_do_not_spill():
     for compiled in compile_launches(launch_the_mlp).values():
         gated = [kernel for kernel in compiled if "gated" in kernel.name]
         assert [kernel.spilled_bytes for kernel in gated] == [0] * 4, [kernel[:4] for kernel in gated]
+
+
+def launch_in_float32():
+    results(as_one, [x.float() for x in mlp_operands(16, 80, "cpu")])
+
+
+def test_float32_is_not_transposed_as_bytes():
+    assert not any(map(splits_fp8_pairs, compile_launches(launch_in_float32, targets=["sm_90"])["sm_90"]))

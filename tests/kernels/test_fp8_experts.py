@@ -14,7 +14,7 @@ from lamella.kernels.moe.grouped import grouped_linear, mix_experts, swiglu_of_h
 from lamella.kernels.moe.permute import sort_by_expert
 from lamella.kernels.quant.fp8 import FP8
 from tests.kernels.compare import TRITON_DEVICE, large, on_hopper, relative_error, results
-from tests.kernels.compiling import SHARED_KIB, compile_launches
+from tests.kernels.compiling import SHARED_KIB, compile_launches, splits_fp8_pairs
 
 EXPERTS, IDLE = 3, 1
 CLAMPED = ClampedSwiglu(1.702, 2.5)
@@ -48,8 +48,8 @@ def mixture(form, choices, x, gate_up, down, weights, bias=None):
 
 
 def with_bits(x, bits):
-    """As a float with so many significant bits and no limit to its range."""
-    fraction, exponent = torch.frexp(x.detach())
+    """As a float with so many significant bits and no limit to its range, reached by way of bf16."""
+    fraction, exponent = torch.frexp(x.detach().bfloat16().float())
     return torch.ldexp((fraction * 2**bits).round(), exponent - bits)
 
 
@@ -210,5 +210,6 @@ def test_the_kernels_compile_once_for_all_lengths_and_do_not_spill():
     ]
     # Two for each of nine casts, and six matmuls.
     assert len(kernels) == 24
+    assert not any(map(splits_fp8_pairs, kernels))
     assert all(kernel.spilled_bytes == 0 for kernel in kernels), [kernel[:4] for kernel in kernels]
     assert all(kernel.shared_bytes <= SHARED_KIB["sm_90"] * 1024 for kernel in kernels)

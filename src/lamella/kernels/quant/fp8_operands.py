@@ -66,7 +66,7 @@ def cast(
 
         fp8_triton.cast(x, operand)
         return operand
-    values = x.float() * scale.reciprocal()
+    values = x.bfloat16().float() * scale.reciprocal()  # As the kernel does.
     if straight:
         operand.straight.copy_(values)
     if transposed:

@@ -19,6 +19,7 @@ from torch import Tensor
 from lamella.kernels.mlp.swiglu_triton import swiglu, swiglu_backward, unpack
 from lamella.kernels.moe.permute import TILE_ROWS
 from lamella.kernels.quant.fp8_operands import EXPERT_PEAK, GRADIENTS, SMALLEST_SCALE, VALUES, Operand
+from lamella.kernels.quant.fp8_triton import to_fp8
 from lamella.kernels.sizes import ceil_div
 
 SLAB = tl.constexpr(TILE_ROWS)
@@ -33,8 +34,8 @@ class Tiling(NamedTuple):
 
 
 TILINGS = {
-    "weight": Tiling(128, 64, 4),
-    "rows": Tiling(128, 64, 4, band=512),
+    "weight": Tiling(128, 128, 8),
+    "rows": Tiling(128, 128, 8, band=256),
     "activation": Tiling(64, 64, 4),
     "gradient": Tiling(64, 128, 8),
     "by expert": Tiling(32, 128, 4),
@@ -57,7 +58,7 @@ def _raise(scale, value):
 def _store(values, scale, straight, transposed, top, left, rows, WIDTH: tl.constexpr, HALVES: tl.constexpr):
     """With `HALVES`, the transpose has its even columns before its odd ones."""
     down, across = tl.arange(0, values.shape[0])[:, None], tl.arange(0, values.shape[1])[None, :]
-    values = (values * (1 / scale)).to((transposed if straight is None else straight).dtype.element_ty)
+    values = to_fp8(values, scale, (transposed if straight is None else straight).dtype.element_ty)
     # With `%` in place of the subtractions, Triton forgets that the addresses are aligned, and stores single bytes.
     if straight is not None:
         slab = left // SLAB
@@ -141,7 +142,7 @@ def _make_rows(arguments, top, left, rows, SHAPE: tl.constexpr, TILING: tl.const
 @triton.jit
 def _pairs(x, row, left, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
     """`left`, `WIDTH` and `COLUMNS` count pairs."""
-    # Triton would move bf16 values into each layout that is stored, and make the activation once in each.
+    # As words, the pairs lie where the activation and its gradient do.
     if x.dtype.element_ty == tl.bfloat16:
         even, odd = unpack(_load(x.to(tl.pointer_type(tl.int32)), row, left, WIDTH, COLUMNS))
     else:

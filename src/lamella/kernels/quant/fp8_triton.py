@@ -36,15 +36,24 @@ def _load_tile(x, row, left, rows, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def to_fp8(values, scale, dtype: tl.constexpr):
+    """By way of bf16, so that Triton transposes 16-bit values and converts them afterwards.
+
+    Where it transposes the bytes of a value that is also stored straight, Triton 3.6's ptxas garbles every fourth.
+    """
+    return (values.to(tl.bfloat16).to(tl.float32) * (1 / scale)).to(dtype)
+
+
+@triton.jit
 def _store_tile(values, scale, straight, transposed, row, left, rows, WIDTH: tl.constexpr):
     column = left + tl.arange(0, values.shape[1])[None, :]
-    values = values.to(tl.float32) * (1 / tl.load(scale))
+    values = to_fp8(values, tl.load(scale), (transposed if straight is None else straight).dtype.element_ty)
     if straight is not None:
-        tl.store(straight + row * WIDTH + column, values.to(straight.dtype.element_ty), (row < rows) & (column < WIDTH))
+        tl.store(straight + row * WIDTH + column, values, (row < rows) & (column < WIDTH))
     if transposed is not None:
         padded = tl.cdiv(rows, 16) * 16
         inside = (row < padded) & (column < WIDTH)
-        tl.store(transposed + column * padded + row, values.to(transposed.dtype.element_ty), inside)
+        tl.store(transposed + column * padded + row, values, inside)
 
 
 @triton.jit
