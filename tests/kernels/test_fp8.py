@@ -97,6 +97,18 @@ def test_the_whole_mlp_rounds_as_its_layers_do(device, tokens, compiled):
     assert all(relative_error(a, b) < 0.002 for a, b in zip(actual, expected, strict=True))
 
 
+@on_hopper
+@pytest.mark.parametrize("size", [0, 1e-12, 1])
+def test_outliers_that_loosen_the_gradients_bound_do_not_change_its_rounding(device, size):
+    x, *_ = inputs = mlp_operands(20, 80, device)
+    x[0] *= 30
+    grad = torch.randn_like(x) * size
+    grad[0] /= 1000
+    with use_backend("triton"):
+        expected, actual = (results(each, inputs, [grad])[0] for each in (layer_by_layer, as_one))
+    assert all(relative_error(a[1:], b[1:]) < 0.002 for a, b in zip(actual, expected, strict=True))
+
+
 @large
 def test_the_whole_mlp_past_two_to_the_31_elements():
     inputs = mlp_operands(2**17 + 70, 8192, "cuda")
@@ -113,7 +125,7 @@ def launch_the_mlp():
 def test_the_mlps_kernels_compile_once_for_all_lengths_and_do_not_spill():
     for compiled in compile_launches(launch_the_mlp).values():
         gated = [kernel for kernel in compiled if "gated" in kernel.name]
-        assert [kernel.spilled_bytes for kernel in gated] == [0] * 4, [kernel[:4] for kernel in gated]
+        assert [kernel.spilled_bytes for kernel in gated] == [0] * 3, [kernel[:4] for kernel in gated]
 
 
 def launch_in_float32():

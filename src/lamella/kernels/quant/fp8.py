@@ -16,9 +16,11 @@ from lamella.kernels.quant.fp8_experts import Fp8GroupedLinear, fp8_mixture
 from lamella.kernels.quant.fp8_operands import (
     ALIGNMENT,
     GRADIENTS,
+    SMALLEST_PEAK,
     VALUES,
     Operand,
     cast,
+    find_peak,
     input_gradient,
     matmul,
     new_operand,
@@ -158,24 +160,17 @@ def _fp8_linear_backward(
     return gradients + ([matmul(grad8.turned(), Operand(*kept), grad.dtype)] if kept else [])
 
 
-def _gated_scale(gate_up: Tensor, grad: Tensor | None, dtype: torch.dtype) -> Tensor:
+@operator(lambda gate_up, weight: (gate_up.new_empty(gate_up.shape[0], weight.shape[0]), *map(new_peak, [weight] * 3)))
+def _fp8_gated_linear(gate_up: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The matmul, the scales of the weight and of the activation, and the peak of `gate_up`."""
     from lamella.kernels.quant import fp8_triton
 
-    peak = new_peak(gate_up)
-    fp8_triton.find_gated_peak(gate_up, grad, peak)
-    return to_scale_(peak, dtype)
-
-
-@operator(lambda gate_up, weight: (gate_up.new_empty(gate_up.shape[0], weight.shape[0]), *map(new_peak, [weight] * 2)))
-def _fp8_gated_linear(gate_up: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The matmul, and the scales of the weight and of the activation."""
-    from lamella.kernels.quant import fp8_triton
-
-    shape = (len(gate_up), weight.shape[1])
-    activation = new_operand(_gated_scale(gate_up, None, VALUES), shape, VALUES, straight=True, transposed=False)
+    shape, peak, pairs_peak = (len(gate_up), weight.shape[1]), new_peak(gate_up), new_peak(gate_up)
+    fp8_triton.find_gated_peaks(gate_up, peak, pairs_peak)
+    activation = new_operand(to_scale_(peak, VALUES), shape, VALUES, straight=True, transposed=False)
     fp8_triton.gated_cast(gate_up, activation)
     weight8 = cast(weight, VALUES)
-    return matmul(activation, weight8, gate_up.dtype, fast=True), weight8.scale, activation.scale
+    return matmul(activation, weight8, gate_up.dtype, fast=True), weight8.scale, activation.scale, pairs_peak
 
 
 def _new_mlp_gradients(
@@ -190,10 +185,11 @@ def _fp8_mlp_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     from lamella.kernels.quant import fp8_triton
 
-    gate_up_weight_scale, x_scale, x_transposed, down_weight_scale, activation_scale = kept
+    gate_up_weight_scale, x_scale, x_transposed, down_weight_scale, activation_scale, pairs_peak = kept
     grad8 = cast(grad, GRADIENTS, transposed=True)
     grad_activation = input_gradient(grad8, down_weight, down_weight_scale)
-    scale = _gated_scale(gate_up, grad_activation, GRADIENTS)
+    # SiLU's slope is at most 1.1, so this bounds the gradient without a pass over `gate_up`. e5m2 has range to spare.
+    scale = to_scale_(find_peak(grad_activation).mul_(pairs_peak).clamp_(min=SMALLEST_PEAK), GRADIENTS)
     grad_gate_up = new_operand(scale, gate_up.shape, GRADIENTS, straight=True, transposed=True)
     activation = new_operand(activation_scale, grad_activation.shape, VALUES, straight=False, transposed=True)
     fp8_triton.gated_cast(gate_up, activation, grad_activation, grad_gate_up)

@@ -12,16 +12,14 @@ from torch import Tensor
 from lamella.kernels.moe.format import Gating
 from lamella.kernels.moe.permute import TILE_ROWS, Routes, expert_runs
 from lamella.kernels.operators import full_precision, operator, refuse_second_derivative
-from lamella.kernels.quant.fp8_operands import EXPERT_PEAK, GRADIENTS, SMALLEST_SCALE, VALUES, Operand
+from lamella.kernels.quant.fp8_operands import EXPERT_PEAK, GRADIENTS, SMALLEST_SCALE, VALUES, Operand, round_down_
 
 
 def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
     """One expert's operand, as fp8 holds it. Like the kernels, it rounds by way of bf16."""
     if not x.numel():
         return x.float()
-    peak = x.abs().max().float()
-    power = (peak.view(torch.int32) & 0x7F800000).view(torch.float32)
-    scale = (power / EXPERT_PEAK[dtype]).clamp(min=SMALLEST_SCALE)
+    scale = (round_down_(x.abs().max().float()) / EXPERT_PEAK[dtype]).clamp(min=SMALLEST_SCALE)
     return (x.bfloat16().float() / scale).to(dtype).float() * scale
 
 

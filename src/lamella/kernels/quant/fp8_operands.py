@@ -13,7 +13,7 @@ VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 ALIGNMENT = 16
 # An expert's peak is scaled to between this and its double. The room above is for what a sample does not show.
 EXPERT_PEAK = {VALUES: 2.0**6, GRADIENTS: 2.0**9}
-SMALLEST_SCALE = 2.0**-100
+SMALLEST_PEAK, SMALLEST_SCALE = 1e-30, 2.0**-100
 
 
 class Operand(NamedTuple):
@@ -37,15 +37,26 @@ def new_operand(scale: Tensor, shape: Any, dtype: torch.dtype, *, straight: bool
 
 
 def new_peak(x: Tensor) -> Tensor:
-    return x.new_full((), 1e-30, dtype=torch.float32)
+    return x.new_full((), SMALLEST_PEAK, dtype=torch.float32)
 
 
 def to_scale_(peak: Tensor, dtype: torch.dtype) -> Tensor:
-    """What one unit of `dtype` has to stand for, if `peak` is to fill its range."""
+    """What one unit of `dtype` has to stand for, if `peak` is to fill its range.
+
+    A gradient's is a power of two, which rounds alike whether `peak` is exact or a bound. It leaves 1.75 times room.
+    """
+    if dtype == GRADIENTS:
+        return round_down_(peak).div_(2**14)
     return peak.div_(torch.finfo(dtype).max)
 
 
-def _find_scale(x: Tensor, dtype: torch.dtype) -> Tensor:
+def round_down_(peak: Tensor) -> Tensor:
+    """A float32 to a power of two. A NaN becomes infinite."""
+    peak.view(torch.int32).bitwise_and_(0x7F800000)
+    return peak
+
+
+def find_peak(x: Tensor) -> Tensor:
     peak = new_peak(x)
     if wants_triton(x):
         from lamella.kernels.quant import fp8_triton
@@ -53,13 +64,13 @@ def _find_scale(x: Tensor, dtype: torch.dtype) -> Tensor:
         fp8_triton.find_peak(x, peak)
     elif x.numel():
         peak.clamp_(min=x.abs().max())
-    return to_scale_(peak, dtype)
+    return peak
 
 
 def cast(
     x: Tensor, dtype: torch.dtype, scale: Tensor | None = None, *, straight: bool = True, transposed: bool = False
 ) -> Operand:
-    scale = _find_scale(x, dtype) if scale is None else scale
+    scale = to_scale_(find_peak(x), dtype) if scale is None else scale
     operand = new_operand(scale, x.shape, dtype, straight=straight, transposed=transposed)
     if wants_triton(x):
         from lamella.kernels.quant import fp8_triton

@@ -58,13 +58,16 @@ def _store_tile(values, scale, straight, transposed, row, left, rows, WIDTH: tl.
 
 @triton.jit
 def _gated(pairs, grad):
-    """SwiGLU and, given its gradient, that of `pairs`. Both are rounded as if they had been stored."""
+    """SwiGLU and, given its gradient, that of `pairs`. The first is rounded as if it had been stored.
+
+    The second is not: it could overflow float16, and its scale, being a bound, would not show that.
+    """
     g, u = pairs.to(tl.float32).reshape(pairs.shape[0], pairs.shape[1] // 2, 2).split()
     if grad is None:
         activation, gradient = swiglu(g, u), pairs
     else:
         dg, du, activation = swiglu_backward(grad.to(tl.float32), g, u)
-        gradient = tl.interleave(dg, du).to(pairs.dtype)
+        gradient = tl.interleave(dg, du)
     return activation.to(pairs.dtype), gradient
 
 
@@ -81,14 +84,11 @@ def fp8_cast(x, scale, straight, transposed, rows, WIDTH: tl.constexpr, ROWS: tl
 
 
 @triton.jit(do_not_specialize=["rows"])
-def fp8_gated_peak(gate_up, grad, peak, rows: tl.int64, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    start = tl.program_id(0).to(tl.int64) * BLOCK
-    index, both = start + tl.arange(0, BLOCK)[None, :], 2 * start + tl.arange(0, 2 * BLOCK)[None, :]
-    pairs = tl.load(gate_up + both, both < rows * (2 * WIDTH), 0.0)
-    if grad is None:
-        _raise_peak(peak, _gated(pairs, None)[0].to(tl.float32))
-    else:
-        _raise_peak(peak, _gated(pairs, tl.load(grad + index, index < rows * WIDTH, 0.0))[1].to(tl.float32))
+def fp8_gated_peak(gate_up, peak, pairs_peak, rows: tl.int64, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64) * (2 * BLOCK) + tl.arange(0, 2 * BLOCK)[None, :]
+    pairs = tl.load(gate_up + index, index < rows * (2 * WIDTH), 0.0)
+    _raise_peak(peak, _gated(pairs, None)[0].to(tl.float32))
+    _raise_peak(pairs_peak, pairs.to(tl.float32))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -115,10 +115,11 @@ def cast(x: Tensor, out: Operand) -> None:
     fp8_cast[(tiles,)](x, *out, *x.shape, **TILE)
 
 
-def find_gated_peak(gate_up: Tensor, grad: Tensor | None, peak: Tensor) -> None:
-    """Of the SwiGLU of `gate_up` or, given its gradient `grad`, of the gradient of `gate_up`."""
+def find_gated_peaks(gate_up: Tensor, peak: Tensor, pairs_peak: Tensor) -> None:
+    """Of the SwiGLU of `gate_up`, and of `gate_up` itself."""
     rows, width = len(gate_up), gate_up.shape[1] // 2
-    fp8_gated_peak[(ceil_div(rows * width, GATED_BLOCK["BLOCK"]),)](gate_up, grad, peak, rows, width, **GATED_BLOCK)
+    programs = ceil_div(rows * width, GATED_BLOCK["BLOCK"])
+    fp8_gated_peak[(programs,)](gate_up, peak, pairs_peak, rows, width, **GATED_BLOCK)
 
 
 def gated_cast(gate_up: Tensor, activation: Operand, grad: Tensor | None = None, out: Operand | None = None) -> None:
