@@ -131,7 +131,7 @@ class _Mixture(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("grouped_mlp")
         saved = ctx.saved_tensors
-        arguments = *saved[:10], list(saved[10:]), *ctx.settings, ctx.wanted[0]
+        arguments: Any = *saved[:10], list(saved[10:]), *ctx.settings, ctx.wanted[0]
         gradients = iter(_fp8_mixture_backward(grad.contiguous(), *arguments))
         return *[next(gradients) if is_wanted else None for is_wanted in ctx.wanted], *[None] * 8
 
