@@ -218,7 +218,7 @@ CASES = {
     "135m": Case(SMOLLM2_135M, 16, 2048, ("liger-compiled", "torchtitan"), warm_steps=12, timed_steps=25),
     "1b": Case(LLAMA_1B, 8, 2048, ("liger-compiled", "torchtitan")),
     "sft": Case(LLAMA_1B, 4, 4096, ("liger", "liger-compiled"), documents=(50, 4000)),
-    "8b-lora": Case(LLAMA_8B, 2, 2048, ("liger-compiled",), options={"lora_rank": 16}),
+    "8b-lora": Case(LLAMA_8B, 2, 2048, ("liger-compiled", "unsloth"), options={"lora_rank": 16}),
     "8b-qlora": Case(LLAMA_8B, 2, 2048, ("unsloth",), options=_QLORA | {"memory": "7GiB"}, recomputed=32),
     "8b-qlora-80gib": Case(LLAMA_8B, 2, 2048, options=_QLORA),
     "8b-qlora-64k": Case(LLAMA_8B, 1, 65_536, options=_QLORA | {"memory": "22GiB"}, warm_steps=1, timed_steps=1),

@@ -81,6 +81,8 @@ def _transformers(case, peer):
         import liger_kernel.transformers as liger
 
         getattr(liger, f"apply_liger_kernel_to_{config.model_type}")(model=model)
+    if peer != "transformers" and "linear_attention" in (getattr(config, "layer_types", None) or ()):
+        _use_fla(sys.modules[type(model).__module__])
     body, head = model.model, model.lm_head
     if rank := case.options.get("lora_rank"):
         import peft
@@ -103,6 +105,21 @@ def _transformers(case, peer):
         return LigerFusedLinearCrossEntropyLoss()(head.weight, hidden.flatten(0, 1), targets.flatten())
 
     return model, loss_of
+
+
+def _use_fla(modeling):
+    """Under torch 2.11's compiler transformers takes itself to be exporting, and leaves FLA for its slow reference."""
+    from fla.modules.convolution import causal_conv1d
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    @torch.compiler.disable
+    def convolve(x, weight, bias, activation, **unused):
+        return causal_conv1d(x.mT, weight, bias, activation=activation)[0].mT
+
+    def delta_rule(q, k, v, g, beta, **unused):
+        return chunk_gated_delta_rule(q, k, v, g, beta, use_qk_l2norm_in_kernel=True)
+
+    modeling.causal_conv1d_fn, modeling.torch_chunk_gated_delta_rule = convolve, delta_rule
 
 
 def _packed_attention():
