@@ -80,6 +80,7 @@ def compiling_for(target):
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(backend, "_INTERPRETED", True),
         mock.patch.object(backend, "is_hopper", lambda device: target == "sm_90"),
+        mock.patch.object(backend, "has_gluon", lambda device: target == "sm_90"),
         mock.patch.object(backend, "has_tensor_cores", lambda device: target != "sm_75"),
         mock.patch.object(backend, "warp_size", lambda device: TARGETS[target][2]),
         # What kernels that never ran leave in their outputs would fail these checks.

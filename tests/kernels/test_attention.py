@@ -6,7 +6,7 @@ from torch._subclasses import FakeTensorMode
 
 from lamella.errors import UserError
 from lamella.kernels import attention, use_backend
-from lamella.kernels.attention import flash_triton
+from lamella.kernels.attention import flash_triton, tilings
 from lamella.kernels.attention.flash import CUDNN_WIDTHS
 from tests.kernels.compare import (
     TOLERANCE,
@@ -80,8 +80,8 @@ def test_attention(backend, device, dtype, case):
 
 @pytest.mark.parametrize("case", ["packed", "packed-window"])
 def test_hopper_tiles_and_descriptors(case, hopper, monkeypatch):
-    monkeypatch.setattr(flash_triton, "SECTION_BYTES", 6_000)
-    monkeypatch.setattr(flash_triton, "SECTION_PROGRAMS", 1)
+    monkeypatch.setattr(tilings, "SECTION_BYTES", 6_000)
+    monkeypatch.setattr(tilings, "SECTION_PROGRAMS", 1)
     check(*CASES[case], "triton", TRITON_DEVICE, torch.bfloat16)
 
 
@@ -234,7 +234,8 @@ def test_the_gradient_is_deterministic():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("widths", CUDNN_WIDTHS, ids=str)
-def test_long_dense_attention_is_cudnn_when_compiled_too(widths):
+def test_dense_rows_too_long_for_the_scratch_buffer_take_cudnn_when_compiled_too(widths, monkeypatch):
+    monkeypatch.setattr(tilings, "SCRATCH_BYTES", (1 << 20, 1 << 20))
     documents = [[2304]] * 2
     qkv = random_qkv(2, 2304, 8, 2, widths, "cuda", torch.bfloat16)
     for function in (attention, torch.compile(attention, fullgraph=True, backend="aot_eager")):

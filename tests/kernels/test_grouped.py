@@ -198,7 +198,8 @@ def launch_all(dtype):
 def test_the_kernels_compile_for_nvidia_and_amd_without_spills_or_atomics():
     for target, kernels in compile_launches(launch_all, torch.bfloat16).items():
         names = {kernel.name for kernel in kernels}
-        assert names >= {"top_scores", "permute_tokens", "combine_tokens", "grouped_gate_up", "grouped_down_gradient"}
+        kind = "overlapped" if target == "sm_90" else "grouped"
+        assert names >= {"top_scores", "permute_tokens", "combine_tokens", f"{kind}_gate_up", f"{kind}_down_gradient"}
         for kernel in kernels:
             assert kernel.spilled_bytes == 0, (target, kernel.name)
             assert kernel.shared_bytes <= (227 if target == "sm_90" else 64) * 1024, (target, kernel.name)

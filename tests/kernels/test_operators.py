@@ -123,7 +123,7 @@ def test_kernels_compile_once_for_all_lengths_and_do_not_spill():
         # Variants: fused or separate operands; QK norm; with or without what gradients need; fp8 layouts and formats.
         variants = {"gated_forward": 2, "gated_backward": 2, "rope_forward": 2, "rope_backward": 2}
         variants |= {"fp8_peak": 2, "fp8_cast": 4, "scan_forward": 2}
-        hopper = ["gate_up_matmul", "logits_matmul", "join_tiles"]
+        hopper = ["logits_matmul", "join_tiles"]
         variants |= dict.fromkeys(hopper if target == "sm_90" else ["cross_entropy_rows"], 2)
         assert {name: names.count(name) for name in names if names.count(name) > 1} == variants, target
         assert all(kernel.spilled_bytes <= 64 for kernel in compiled), [kernel[:3] for kernel in compiled]

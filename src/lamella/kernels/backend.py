@@ -1,5 +1,6 @@
 """The choice between a Triton kernel and its PyTorch reference."""
 
+import importlib.metadata
 import importlib.util
 import os
 from collections.abc import Iterator
@@ -15,6 +16,11 @@ Backend = Literal["auto", "triton", "reference"]
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+# Gluon still changes between releases of Triton. These compile our kernels, and others get the plain ones.
+_HAS_GLUON = not _INTERPRETED and any(
+    found.version.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+    for found in importlib.metadata.distributions(name="triton")
+)
 # A plain global, so that autograd's threads see it and torch.compile guards on it.
 _backend: Backend = "auto"
 
@@ -52,6 +58,28 @@ def wants_triton(tensor: Tensor) -> bool:
 def is_hopper(device: torch.device) -> bool:
     """Whether it is an H100 or its kin: the cards that the kernels are tuned on."""
     return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def has_gluon(device: torch.device) -> bool:
+    """Whether our kernels in Gluon, which are all for Hopper, run on it."""
+    return _HAS_GLUON and is_hopper(device)
+
+
+def suits_hopper_matmul(*matrices: Tensor) -> bool:
+    """Whether our matmuls for Hopper can read them: in bf16, in rows that start on multiples of 16 bytes."""
+    return is_hopper(matrices[0].device) and all(
+        x.dtype == torch.bfloat16
+        and x.numel() > 0
+        and x.is_contiguous()
+        and x.shape[-1] % 8 == 0
+        and x.data_ptr() % 16 == 0
+        for x in matrices
+    )
+
+
+def multiprocessors(device: torch.device) -> int:
+    """A few on a CPU, so that an interpreted program takes several tiles too."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
 
 
 def warp_size(device: torch.device) -> int:

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Tiles of one head of a tensor `[rows, length, heads, dim]`: through Hopper's copy engine (TMA), or by pointers."""
+"""Tiles of a matmul, and of one head of `[rows, length, heads, dim]`: through Hopper's copy engine, or by pointers."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from lamella.kernels.sizes import next_power_of_2
 
 # Triton keeps loads wide if their strides are multiples of this.
 ALIGNMENT = 16
+BAND = tl.constexpr(12)
 
 
 def outer_strides(x: Tensor) -> list[int]:
@@ -77,3 +78,22 @@ def store(x, tile, row, head, start, column, length):
 def dot(a, b, total=None):
     """`total + a @ b`, with `a` rounded to the dtype of `b`."""
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+
+
+@triton.jit
+def cut_columns(x, PIECES: tl.constexpr):
+    """A tuple of equal runs of columns."""
+    if PIECES == 1:
+        pieces = (x,)
+    else:
+        left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+        pieces = cut_columns(left, PIECES // 2) + cut_columns(right, PIECES // 2)
+    return pieces
+
+
+@triton.jit
+def corner_in_bands(tile, down, across):
+    """A matmul's tiles go down a band of rows before they go across, so that those that run together share operands."""
+    above = tile // (BAND * across) * BAND
+    height, within = tl.minimum(BAND, down - above), tile - above * across
+    return above + within % height, within // height

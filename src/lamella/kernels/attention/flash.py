@@ -11,7 +11,7 @@ from lamella.errors import UserError
 from lamella.kernels import spmd_rules
 from lamella.kernels.attention import reference
 from lamella.kernels.attention.reference import Settings
-from lamella.kernels.attention.tilings import has_tilings
+from lamella.kernels.attention.tilings import has_tilings, plan_scratch, suits_gluon
 from lamella.kernels.backend import current_backend, has_tensor_cores, is_hopper, wants_triton
 from lamella.kernels.operators import (
     autocast,
@@ -27,7 +27,7 @@ from lamella.spmd import with_rule
 
 # The widest head of PyTorch's flash kernel.
 MAX_FLASH_DIM = 256
-# The widths of keys and values at which cuDNN beats our kernel on Hopper, on long unpacked rows.
+# The widths of keys and values at which cuDNN beats our plain Triton kernels on Hopper, on long unpacked rows.
 CUDNN_WIDTHS = ((96, 96), (128, 128), (192, 128), (256, 256))
 
 
@@ -91,6 +91,8 @@ def _library_is_faster(q: Tensor, v: Tensor) -> bool:
     if torch.are_deterministic_algorithms_enabled():
         return False
     if is_hopper(q.device):
+        if q.numel() > 0 and q.shape[3] % 128 == 0 and suits_gluon(q, v) and plan_scratch(q, v, None) is not None:
+            return False
         known = any(q.shape[3] == keys and v.shape[3] == values for keys, values in CUDNN_WIDTHS)
         return known and q.shape[1] > 2048 and q.shape[0] > 0
     return q.shape[3] == v.shape[3]
@@ -124,8 +126,8 @@ class Attention(torch.autograd.Function):
         soft_cap: float | None,
         causal: bool,
     ) -> Tensor:
-        ctx.settings = (scale, soft_cap, causal)
-        out, lse, bounds = _attention(q, k, v, positions, sinks, window, *ctx.settings)
+        ctx.settings = (window, scale, soft_cap, causal)
+        out, lse, bounds = _attention(q, k, v, positions, sinks, *ctx.settings)
         ctx.save_for_backward(q, k, v, sinks, out, lse, bounds)
         return out
 
@@ -176,6 +178,7 @@ def _attention_backward(
     out: Tensor,
     lse: Tensor,
     bounds: Tensor,
+    window: int | None,
     scale: float | None,
     soft_cap: float | None,
     causal: bool,
@@ -183,7 +186,7 @@ def _attention_backward(
     from lamella.kernels.attention import flash_triton
 
     gradients = _new_gradients(grad, q, k, v, None)
-    settings = Settings(None, scale, soft_cap, causal)  # the window is in the bounds
+    settings = Settings(window, scale, soft_cap, causal)
     means = flash_triton.backward(grad, (q, k, v), (out, lse, bounds), tuple(gradients), settings)
     if sinks is not None:
         probabilities = torch.exp2(sinks.float()[:, None] * math.log2(math.e) - lse)

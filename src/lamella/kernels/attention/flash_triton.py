@@ -5,6 +5,7 @@ Documents and the window come down to two bounds, both of which only grow along 
 tokens `first[i] <= j < end[i]`. In causal attention, a query also sees no key after itself. A program keeps one tile,
 streams past it only the tiles within its bounds, and masks only those that a bound crosses. The backward pass is one
 such kernel for the queries and one for the keys and values, so that it needs no atomic sums and is deterministic.
+On Hopper, causal heads of 65 to 256 go on to `forward_gluon.py` and `backward_gluon.py`.
 
 The sum over a head wider than `MAX_WIDTH` would not fit in the registers. Such a head is cut into pieces: each has a
 program of its own, which needs the other pieces only for the scores.
@@ -19,17 +20,13 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lamella.kernels.attention.reference import Settings
-from lamella.kernels.attention.tilings import Tiling, tilings_for
+from lamella.kernels.attention.tilings import Tiling, plan_scratch, section_size, suits_gluon, tilings_for
 from lamella.kernels.sizes import ceil_div
 from lamella.kernels.tanh_triton import tanh
 from lamella.kernels.tiles_triton import addressable, describe, dot, has_copy_engine, load, padded_width, store
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 MAX_WIDTH = 256
-# Heads are worked through in sections whose streamed tensors are about this large, so that they stay in the L2 cache.
-SECTION_BYTES = 32 << 20
-# But a section has at least this many programs, or the longest of the last one would run alone at the end.
-SECTION_PROGRAMS = 256
 
 
 @triton.jit
@@ -319,14 +316,13 @@ def _launch(
     """A program for each tile of each of the `results`."""
     rows, length, heads, _ = results[0].shape
     programs = rows * heads * ceil_div(length, tiling.kept) * len(results)
-    sections = min(ceil_div(sum(x.nbytes for x in streamed), SECTION_BYTES), ceil_div(programs, SECTION_PROGRAMS))
     copy_engine = has_copy_engine(results[0])
     kernel[(programs, max(_pieces(x)[1] for x in results))](
         *(describe(x, tiling.kept, _pieces(x)[0], copy_engine) for x in kept),
         *(describe(x, tiling.streamed, _pieces(x)[0], copy_engine) for x in streamed),
         *rest,
         **constants,
-        section=ceil_div(rows * heads, sections),
+        section=section_size(rows * heads, programs, sum(x.nbytes for x in streamed)),
         KEPT=tiling.kept,
         STREAMED=tiling.streamed,
         num_warps=tiling.warps,
@@ -347,6 +343,11 @@ def forward(
     rows, length = q.shape[:2]
     tilings = tilings_for(q, v)
     attention_bounds[(rows, 2)](positions, bounds, length, settings.window or length, BLOCK=2048, num_warps=8)
+    if settings.causal and suits_gluon(q, v):
+        from lamella.kernels.attention import forward_gluon
+
+        forward_gluon.forward((q, k, v), sinks, outputs, _constants(q, v, settings))
+        return
     _launch(
         attention_forward, tilings.forward, [out], [q, out], [k, v], sinks, lse, bounds, **_constants(q, v, settings)
     )
@@ -365,6 +366,11 @@ def backward(
     tilings, constants = tilings_for(q, v), _constants(q, v, settings)
     # The first kernel leaves two lines a head for the second: the queries' lse, and those means.
     statistics = lse.new_empty(2 * rows * heads, ceil_div(length, 4) * 4)[:, :length]
+    if settings.causal and suits_gluon(q, v) and (plan := plan_scratch(q, k, settings.window)):
+        from lamella.kernels.attention import backward_gluon
+
+        backward_gluon.backward(grad, (q, k, v), outputs, gradients, statistics, plan, constants)
+        return statistics[1::2].unflatten(0, (rows, heads))
     kept = [q, dq, out, grad]
     _launch(attention_backward_queries, tilings.queries, [dq], kept, [k, v], lse, statistics, bounds, **constants)
     lines = statistics

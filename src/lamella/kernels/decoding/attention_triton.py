@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lamella.kernels import backend
 from lamella.kernels.sizes import ceil_div, next_power_of_2
 from lamella.kernels.tiles_triton import dot, padded_width
 
@@ -117,7 +118,7 @@ def attend(
     tokens = min(max(next_power_of_2(TILE_BYTES // token_bytes), 16), 64)
 
     blocks = ceil_div(heads // kv_heads, HEADS.value)
-    processors = torch.cuda.get_device_properties(q.device).multi_processor_count if q.is_cuda else 4
+    processors = backend.multiprocessors(q.device)
     splits = min(ceil_div(2 * processors, rows * kv_heads * blocks), ceil_div(size, tokens), MAX_SPLITS.value)
     out = q.new_empty(rows, heads, value)
     parts = out if splits == 1 else q.new_empty(rows, heads, splits, value, dtype=torch.float32)

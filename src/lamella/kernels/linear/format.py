@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lamella.kernels import backend
 from lamella.kernels.linear.waves import linear_in_waves, multiply_in_waves
 from lamella.kernels.operators import operator
 
@@ -91,6 +92,11 @@ def _sum_of_linears(x: Tensor, weight: Tensor, narrow: Tensor, factor: Tensor) -
     return torch.mm(narrow, factor, out=x.new_empty(x.shape[0], weight.shape[1])).addmm_(x, weight)
 
 
+def _overlaps(x: Tensor, *others: Tensor) -> bool:
+    """Whether the activation is made inside the matmul. For as few rows as a decoding step has, cuBLAS is faster."""
+    return len(x) > 128 and backend.suits_hopper_matmul(x, *others) and backend.has_gluon(x.device)
+
+
 def _new_outputs(x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, keep: bool, *_: Any) -> list[Tensor]:
     weights = [down_weight, gate_up_weight] if keep else [down_weight]
     return [x.new_empty(x.shape[0], weight.shape[0]) for weight in weights]
@@ -101,12 +107,14 @@ def gated_linears(
     x: Tensor, gate_up_weight: Tensor, down_weight: Tensor, keep: bool, gelu: bool = False
 ) -> list[Tensor]:
     """The layer's output and, with `keep`, its first matmul. `gelu` puts GELU's tanh form in place of SiLU."""
-    from lamella.kernels.mlp import gated_triton, matmul_triton
+    from lamella.kernels.mlp import gated_triton
 
     outputs = _new_outputs(x, gate_up_weight, down_weight, keep)
     activation = x.new_empty(len(x), down_weight.shape[1])
-    if matmul_triton.accepts(x, gate_up_weight, activation):
-        matmul_triton.gate_up(x, gate_up_weight, outputs[1] if keep else None, activation, gelu)
+    if _overlaps(x, gate_up_weight, activation):
+        from lamella.kernels.mlp import swiglu_gluon
+
+        swiglu_gluon.gate_up(x, gate_up_weight[None], outputs[1] if keep else None, activation, gelu=gelu)
     else:
         gate_up = outputs[1] if keep else x.new_empty(len(x), len(gate_up_weight))
         gated_triton.forward(torch.mm(x, gate_up_weight.T, out=gate_up), None, activation, gelu)
@@ -118,14 +126,16 @@ def _through_down(
     grad: Tensor, down_weight: Tensor, gate_up: Tensor, out: Tensor, for_down: bool, gelu: bool
 ) -> list[Tensor]:
     """Fill `out`, which may be `gate_up`, with the gradient of `gate_up`. Return that of `down_weight` if wanted."""
-    from lamella.kernels.mlp import gated_triton, matmul_triton
+    from lamella.kernels.mlp import gated_triton
 
     def new_activation() -> Tensor:
         return grad.new_empty(len(grad), down_weight.shape[1])
 
-    if matmul_triton.accepts(grad, down_weight):
+    if _overlaps(grad, down_weight, gate_up):
+        from lamella.kernels.mlp import swiglu_gluon
+
         activation = new_activation() if for_down else None
-        matmul_triton.down_gradient(grad, down_weight, gate_up, out, activation, gelu)
+        swiglu_gluon.down_gradient(grad, down_weight[None], gate_up, out, activation, gelu=gelu)
         return [] if activation is None else [multiply_in_waves(grad.T, activation.T)]
     scratch, gradients = new_activation(), []
     if for_down:

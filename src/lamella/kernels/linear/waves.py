@@ -22,7 +22,7 @@ def whole_waves(length: int, across: int, device: torch.device) -> int:
     """How much of a matmul's longer side goes first."""
     if not backend.is_hopper(device):
         return length
-    wave = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
+    wave = backend.multiprocessors(device)
     tiles_across = ceil_div(across, SHORT)
     if length // LONG * tiles_across < MIN_WAVES * wave:
         return length

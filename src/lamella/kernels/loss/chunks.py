@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lamella.errors import UserError
-from lamella.kernels.backend import wants_triton
+from lamella.kernels.backend import suits_hopper_matmul, wants_triton
 from lamella.kernels.linear.waves import whole_waves
 from lamella.kernels.linear.widening import add_matmul
 from lamella.kernels.operators import full_precision, operator, widen
@@ -121,11 +121,7 @@ def _logits_gradient(
 
 
 def _can_fuse(hidden: Tensor, head: Head) -> bool:
-    if not wants_triton(hidden) or head.bias is not None:
-        return False
-    from lamella.kernels.mlp import matmul_triton
-
-    return matmul_triton.accepts(hidden, head.weight)
+    return wants_triton(hidden) and head.bias is None and suits_hopper_matmul(hidden, head.weight)
 
 
 def _run_chunks(

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lamella.kernels.mlp import matmul_triton
+from lamella.kernels.loss import matmul_triton
 from lamella.kernels.tanh_triton import scale_and_cap
 
 
@@ -98,7 +98,7 @@ def logits_gradient(
     target_logits[(tokens,)](x, weight, targets, picked, scale, soft_cap, vocab, width)
     summaries = matmul_triton.exponentiate_logits(x, weight, picked, None if scales is None else out, scale, soft_cap)
     factors = lse.new_empty(tokens)
-    columns = matmul_triton.LOGITS.columns
+    columns = matmul_triton.COLUMNS.value
     join_tiles[(tokens,)](
         summaries, targets, picked, lse, scales, out, x, scaled_x, factors, scale, soft_cap,
         vocab, out.stride(0), columns, width,

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lamella.errors import UserError
+from lamella.kernels import backend
 from lamella.kernels.linear.format import DENSE, WeightFormat
 from lamella.kernels.linear.projection import Projection
 from lamella.kernels.mlp.gated import swiglu
@@ -237,6 +238,16 @@ class GroupedMlp(torch.autograd.Function):
         return grad_x, grad_gate_up, grad_down, grad_scales, None, None, None
 
 
+def _kernels(*operands: Tensor) -> Any:
+    if backend.suits_hopper_matmul(*operands) and backend.has_gluon(operands[0].device):
+        from lamella.kernels.moe import grouped_gluon
+
+        return grouped_gluon
+    from lamella.kernels.moe import grouped_triton
+
+    return grouped_triton
+
+
 def _new_matmul(x: Tensor, weight: Tensor, ends: Tensor, owners: Tensor | None, transposed: bool) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[1 if transposed else 2])
 
@@ -244,9 +255,7 @@ def _new_matmul(x: Tensor, weight: Tensor, ends: Tensor, owners: Tensor | None, 
 @operator(_new_matmul)
 def _grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor, owners: Tensor | None, transposed: bool) -> Tensor:
     if owners is not None:
-        from lamella.kernels.moe import grouped_triton
-
-        return grouped_triton.matmul(x, weight, ends, owners, transposed)
+        return _kernels(x, weight).matmul(x, weight, ends, owners, transposed)
     out = _new_matmul(x, weight, ends, owners, transposed)
     for expert, rows in expert_runs(ends):
         torch.mm(x[rows], weight[expert].T if transposed else weight[expert], out=out[rows])
@@ -261,9 +270,7 @@ def _new_outer(left: Tensor, right: Tensor, ends: Tensor, tiled: bool) -> Tensor
 def _grouped_outer(left: Tensor, right: Tensor, ends: Tensor, tiled: bool) -> Tensor:
     """Each expert's `left.T @ right`. One without tokens has a tile of zeros or an empty matmul, so gets zeros."""
     if tiled:
-        from lamella.kernels.moe import grouped_triton
-
-        return grouped_triton.outer(left, right, ends)
+        return _kernels(left, right).outer(left, right, ends)
     out = _new_outer(left, right, ends, tiled)
     for expert, rows in expert_runs(ends):
         torch.mm(left[rows].T, right[rows], out=out[expert])
@@ -274,15 +281,11 @@ def _grouped_outer(left: Tensor, right: Tensor, ends: Tensor, tiled: bool) -> Te
 def _grouped_gate_up(
     x: Tensor, weight: Tensor, scales: Tensor, ends: Tensor, owners: Tensor, halves: bool
 ) -> tuple[Tensor, Tensor]:
-    from lamella.kernels.moe import grouped_triton
-
-    return grouped_triton.gate_up(x, weight, scales, ends, owners, halves)
+    return _kernels(x, weight).gate_up(x, weight, scales, ends, owners, halves)
 
 
 @operator(lambda grad, weight, pairs, scales, *rest: (pairs.new_empty(pairs.shape), scales.new_empty(scales.shape)))
 def _grouped_down_gradient(
     grad: Tensor, weight: Tensor, pairs: Tensor, scales: Tensor, ends: Tensor, owners: Tensor, halves: bool
 ) -> tuple[Tensor, Tensor]:
-    from lamella.kernels.moe import grouped_triton
-
-    return grouped_triton.down_gradient(grad, weight, pairs, scales, ends, owners, halves)
+    return _kernels(grad, weight).down_gradient(grad, weight, pairs, scales, ends, owners, halves)

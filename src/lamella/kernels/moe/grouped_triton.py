@@ -10,10 +10,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lamella.kernels import backend
-from lamella.kernels.mlp.matmul_triton import cut_columns
 from lamella.kernels.mlp.swiglu_triton import swiglu, swiglu_backward, unpack
 from lamella.kernels.moe.permute import TILE_ROWS
 from lamella.kernels.sizes import ceil_div
+from lamella.kernels.tiles_triton import cut_columns
 
 ROWS = tl.constexpr(TILE_ROWS)
 
@@ -165,7 +165,7 @@ def _launch(
     width = weight.shape[1 if transposed else 2]
     programs = len(x) // TILE_ROWS * ceil_div(width, tiling.columns)
     if tiling.persistent:
-        programs = min(programs, torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 3)
+        programs = min(programs, backend.multiprocessors(x.device))
     if halves:  # The copy engine interleaves them as it loads.
         right = _blocks(weight.unflatten(1, (2, -1)).transpose(1, 2), 1, tiling.columns // 2, 2, tiling.depth)
     else:

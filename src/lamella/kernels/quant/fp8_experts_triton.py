@@ -3,18 +3,17 @@
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lamella.kernels import backend
-from lamella.kernels.mlp.matmul_triton import cut_columns
 from lamella.kernels.moe.permute import TILE_ROWS
 from lamella.kernels.quant.fp8_operands import Operand
 from lamella.kernels.quant.fp8_tiles_triton import cast_weight
 from lamella.kernels.sizes import ceil_div
+from lamella.kernels.tiles_triton import cut_columns
 
 ROWS = tl.constexpr(TILE_ROWS)
 
@@ -135,9 +134,7 @@ def matmul(x: Operand, weight: Tensor, ends: Tensor, owners: Tensor, along_rows:
     tiling = _tiling("matmul", out)
     programs = len(owners) * ceil_div(width, tiling.columns)
     if tiling.run > 1:
-        programs = min(
-            programs, torch.cuda.get_device_properties(out.device).multi_processor_count if out.is_cuda else 3
-        )
+        programs = min(programs, backend.multiprocessors(out.device))
     fp8_grouped_matmul[(programs,)](
         _slabs(x.straight, TILE_ROWS), x.scale, _slabs(right, tiling.columns), weight8.scale, ends, owners,
         TensorDescriptor.from_tensor(out, [TILE_ROWS, tiling.columns // tiling.pieces]), rows,
