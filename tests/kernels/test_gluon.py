@@ -82,6 +82,19 @@ def test_keys_beyond_the_row_stay_out_of_the_gradient_when_all_scores_are_low(de
 
 
 @on_hopper
+def test_inputs_and_gradients_that_start_at_odd_addresses(device, launches):
+    def shifted(x):
+        return F.pad(x.flatten(), (1, 0))[1:].view(x.shape)
+
+    inputs = test_attention.random_qkv(1, 70, 1, 1, 128, device, torch.bfloat16)
+    with use_backend("triton"):
+        expected, grads = results(attention, inputs)
+        found, _ = results(attention, map(shifted, inputs), [shifted(grads[0])])
+    assert all(map(torch.equal, found, expected))
+    assert launches == ["attention_forward_overlapped", "attention_backward_scores"] * 2
+
+
+@on_hopper
 @pytest.mark.parametrize("sizes", [((2, 150), 200, 328, 200), ((130,), 8, 8, 8)])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_mlp(device, sizes, recompute, launches):

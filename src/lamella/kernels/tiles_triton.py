@@ -3,6 +3,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,7 +24,9 @@ def outer_strides(x: Tensor) -> list[int]:
 
 def addressable(x: Tensor) -> Tensor:
     """`x`, or a copy of it if a kernel could not read its strides at full speed."""
-    aligned = x.data_ptr() % 16 == 0 and all(stride > 0 and stride % ALIGNMENT == 0 for stride in outer_strides(x))
+    if x.data_ptr() % 16:  # `contiguous` would leave a slice of a flat buffer where it is.
+        return x.clone(memory_format=torch.contiguous_format)
+    aligned = all(stride > 0 and stride % ALIGNMENT == 0 for stride in outer_strides(x))
     # Offsets within a tile have 32 bits.
     return x if aligned and x.stride(-1) == 1 and x.stride(1) < 2**23 else x.contiguous()
 
