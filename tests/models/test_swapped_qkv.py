@@ -81,6 +81,22 @@ def test_it_compiles_whole_with_frozen_weights_and_any_tables(frozen):
     assert compare(original, torch.compile(swapped, fullgraph=True, backend="aot_eager"), x, tables, 1e-5)
 
 
+def test_documents_stay_apart_if_the_mask_is_given_by_position():
+    original, _, rope = pair("llama")
+
+    class Reordered(type(original)):
+        def forward(self, hidden_states, attention_mask, position_embeddings, past_key_values=None, **kwargs):
+            return super().forward(hidden_states, position_embeddings, attention_mask, past_key_values, **kwargs)
+
+    layer = Reordered(original.config, 0).to(TRITON_DEVICE)
+    swap_parts([nn.ModuleDict({"self_attn": layer})], {"attention"})
+    x, positions = torch.randn(1, 32, 16, device=TRITON_DEVICE), torch.arange(32, device=TRITON_DEVICE)[None] % 16
+    with use_backend("triton"):
+        packed, _ = layer(x, positions, position_embeddings=rope(x, positions))
+        alone, _ = layer(x[:, 16:], None, position_embeddings=rope(x, positions[:, 16:]))
+    assert layer.usual_form and relative_error(packed[:, 16:], alone) < 1e-5
+
+
 def test_few_tokens_a_hook_or_an_adapter_keep_transformers_code():
     _, swapped, _ = pair("gemma3_text")
     swapped.to("meta")

@@ -96,7 +96,7 @@ class SwappedAttention(Swap):
         if form is None or tables is None or kwargs.get("past_key_values") is not None or "image_spans" in kwargs:
             return super().forward(*args, **kwargs)
         x = args[0] if args else kwargs["hidden_states"]
-        if not can_join(self, x, *tables):
+        if len(args) > 1 or not can_join(self, x, *tables):  # A further argument could be the mask.
             return super().forward(*args, **kwargs)
         q, k, v = joined_qkv(self, x, *tables)
         sinks = self.sinks if form.has_sinks else None
