@@ -16,7 +16,7 @@ from lamella.kernels.residual_norm import residual_norm, residual_norm_backward
 
 
 def _summands(node: Node) -> list[tuple[Node, Node]]:
-    """Both orders of an addition's operands, unless it scales, broadcasts, promotes or transposes."""
+    """Both orders of an addition's operands, unless it scales, broadcasts, promotes or mixes layouts."""
     if node.target is not torch.ops.aten.add.Tensor or node.kwargs or len(node.args) != 2:
         return []
     a, b = node.args

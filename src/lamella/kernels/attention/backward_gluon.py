@@ -86,7 +86,7 @@ def _sum_values(dv, kept, streams, scores_ring, ends, place, span, factors, leng
     STREAMED: gl.constexpr = queries[0].shape[3]
     layout: gl.constexpr = rings.product_layout(STREAMED)
     key = place[2] + gl.arange(0, KEYS, gl.SliceLayout(1, layout))
-    # A key beyond the row is given itself to reach, since an empty range would mask nothing.
+    # A key beyond the row gets the range of its own position alone, since `mask` hides nothing for an empty range.
     each = (key, gl.maximum(key, gl.load(ends + gl.minimum(key, length - 1)) - 1))
     shared = (place[2] + KEYS - 1, gl.load(ends + place[2]) - 1)
     own = _kept_operand(kept, 0, layout)
