@@ -23,7 +23,7 @@ from lamella.models.linear import bare_projection
 from lamella.models.parts.base import SEQUENCE, Row
 from lamella.models.parts.state import KVCache, LatentCache, Slots, State, ring_size
 from lamella.models.swaps.base import Swap, gather_tokens, present, weighted_children
-from lamella.models.swaps.qkv import can_join, joined_qkv, layers_join, usual_form
+from lamella.models.swaps.qkv import CACHE_ARGUMENTS, can_join, joined_qkv, layers_join, usual_form
 from lamella.parallel.context import over_heads
 from lamella.parallel.layout import Split
 from lamella.parallel.plan import Forward, Plan, Style
@@ -93,7 +93,8 @@ class SwappedAttention(Swap):
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         form, tables = self.usual_form, kwargs.get("position_embeddings")
-        if form is None or tables is None or kwargs.get("past_key_values") is not None or "image_spans" in kwargs:
+        cached = any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS)
+        if form is None or tables is None or cached or "image_spans" in kwargs:
             return super().forward(*args, **kwargs)
         x = args[0] if args else kwargs["hidden_states"]
         if len(args) > 1 or not can_join(self, x, *tables):  # A further argument could be the mask.

@@ -19,7 +19,9 @@ from lamella.models.swaps.norm import SwappedNorm
 from lamella.spmd import is_type_checking
 
 _LAYERS, _NORMS = ("q_proj", "k_proj", "v_proj"), ("q_norm", "k_norm")
-_ARGUMENTS = {"self", "hidden_states", "position_embeddings", "attention_mask", "past_key_values", "kwargs"}
+_ARGUMENTS = {"self", "hidden_states", "position_embeddings", "attention_mask", "kwargs"}
+# transformers is changing from the first name to the second.
+CACHE_ARGUMENTS = ("past_key_values", "cache")
 # Code that reads further arguments or counts tokens may act only at positions far beyond a trial's.
 _UNTRIED_CALLS = {"get", "pop", "arange"}
 
@@ -35,7 +37,8 @@ class UsualForm(NamedTuple):
 def usual_form(module: Any, forward: Callable[..., Any]) -> UsualForm | None:
     """Found by trying `forward`, the module's own code. The probe could not tell: it never runs the kernels."""
     code, norms = inspect.unwrap(forward), _norms(module)
-    if set(inspect.signature(code).parameters) != _ARGUMENTS or _UNTRIED_CALLS & set(code.__code__.co_names):
+    arguments = set(inspect.signature(code).parameters).difference(CACHE_ARGUMENTS)
+    if arguments != _ARGUMENTS or _UNTRIED_CALLS & set(code.__code__.co_names):
         return None
     if set(module._modules) != {*_LAYERS, *_NORMS[: 2 * bool(norms)], "o_proj", "core"}:
         return None
