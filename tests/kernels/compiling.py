@@ -34,6 +34,7 @@ class Compiled(NamedTuple):
     threads: int
     assembly: str
     """PTX, or AMDGCN."""
+    cubin: bytes | None
 
 
 def compile_launches(function, *args, targets=("sm_90", "gfx942")):
@@ -104,10 +105,4 @@ def describe(kernel):
         patterns = (r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)")
     registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
     threads = kernel.metadata.num_warps * kernel.metadata.target.warp_size
-    return Compiled(kernel.name, registers, spilled, kernel.metadata.shared, threads, assembly)
-
-
-def splits_fp8_pairs(kernel):
-    """Whether it takes a byte out of a pair that it has converted to fp8, which Triton 3.6's ptxas can get wrong."""
-    pairs = re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\.f32\s+(%\w+)", kernel.assembly)
-    return not set(pairs).isdisjoint(re.findall(r"shr\.u16\s+%\w+, (%\w+)", kernel.assembly))
+    return Compiled(kernel.name, registers, spilled, kernel.metadata.shared, threads, assembly, kernel.asm.get("cubin"))

@@ -8,7 +8,8 @@ from lamella.kernels.linear.projection import Projection
 from lamella.kernels.mlp.fused import fused_mlp
 from lamella.kernels.quant.fp8 import FP8
 from tests.kernels.compare import TOLERANCE, everywhere, large, on_hopper, relative_error, results
-from tests.kernels.compiling import compile_launches, splits_fp8_pairs
+from tests.kernels.compiling import compile_launches
+from tests.kernels.machine_code import garbles_fp8
 
 
 def operands(rows, device, dtype):
@@ -128,9 +129,10 @@ def test_the_mlps_kernels_compile_once_for_all_lengths_and_do_not_spill():
         assert [kernel.spilled_bytes for kernel in gated] == [0] * 3, [kernel[:4] for kernel in gated]
 
 
-def launch_in_float32():
-    results(as_one, [x.float() for x in mlp_operands(16, 80, "cpu")])
+def launch_in_two_dtypes():
+    for dtype in (torch.float32, torch.bfloat16):
+        results(as_one, [x.to(dtype) for x in mlp_operands(16, 80, "cpu")])
 
 
-def test_float32_is_not_transposed_as_bytes():
-    assert not any(map(splits_fp8_pairs, compile_launches(launch_in_float32, targets=["sm_90"])["sm_90"]))
+def test_the_assembler_keeps_the_transposed_bytes():
+    assert not any(map(garbles_fp8, compile_launches(launch_in_two_dtypes, targets=["sm_90"])["sm_90"]))

@@ -14,7 +14,8 @@ from lamella.kernels.moe.grouped import grouped_linear, mix_experts, swiglu_of_h
 from lamella.kernels.moe.permute import sort_by_expert
 from lamella.kernels.quant.fp8 import FP8
 from tests.kernels.compare import TRITON_DEVICE, large, on_hopper, relative_error, results
-from tests.kernels.compiling import SHARED_KIB, compile_launches, splits_fp8_pairs
+from tests.kernels.compiling import SHARED_KIB, compile_launches
+from tests.kernels.machine_code import garbles_fp8
 
 EXPERTS, IDLE = 3, 1
 CLAMPED = ClampedSwiglu(1.702, 2.5)
@@ -210,6 +211,6 @@ def test_the_kernels_compile_once_for_all_lengths_and_do_not_spill():
     ]
     # Two for each of nine casts, and six matmuls.
     assert len(kernels) == 24
-    assert not any(map(splits_fp8_pairs, kernels))
+    assert not any(map(garbles_fp8, kernels))
     assert all(kernel.spilled_bytes == 0 for kernel in kernels), [kernel[:4] for kernel in kernels]
     assert all(kernel.shared_bytes <= SHARED_KIB["sm_90"] * 1024 for kernel in kernels)
