@@ -95,7 +95,9 @@ def test_the_reference(form, dtype):
 
 
 @on_hopper
-@pytest.mark.parametrize(("form", "hidden", "width"), [("pairs", 24, 16), ("unknown", 10, 6), ("gpt-oss", 10, 6)])
+@pytest.mark.parametrize(
+    ("form", "hidden", "width"), [("pairs", 24, 16), ("pairs", 8, 8), ("unknown", 10, 6), ("gpt-oss", 10, 6)]
+)
 def test_the_portable_kernels(device, form, hidden, width):
     assert_matches(form, *operands(form, 110, hidden, width, device, torch.float32), "triton")
 

@@ -39,11 +39,16 @@ def grouped_linear(x: Tensor, weight: Tensor, routes: Routes, format: WeightForm
     if routes.owners is None:
         return _linear(x, weight, routes, format, True)
     outputs, inputs = weight.shape[1:]
-    if inputs % _ALIGNMENT or outputs % _ALIGNMENT:
-        x = torch.constant_pad_nd(x, (0, -inputs % _ALIGNMENT))
-        weight = torch.constant_pad_nd(weight, (0, -inputs % _ALIGNMENT, 0, -outputs % _ALIGNMENT))
+    if _padding(inputs, format) or _padding(outputs, format):
+        x = torch.constant_pad_nd(x, (0, _padding(inputs, format)))
+        weight = torch.constant_pad_nd(weight, (0, _padding(inputs, format), 0, _padding(outputs, format)))
     by_output = _lies_by_output(weight)
     return _linear(x.contiguous(), _as_stored(weight, by_output), routes, format, by_output)[:, :outputs]
+
+
+def _padding(size: int, format: WeightFormat) -> int:
+    """Below the format's alignment, part of an fp8 word is a constant, and ptxas 12.8 leaves garbage there."""
+    return max(-size % _ALIGNMENT, format.alignment - size)
 
 
 def _lies_by_output(weight: Tensor) -> bool:
@@ -140,7 +145,7 @@ def fused_gating(
     """The activation as a `GroupedFormat` takes it, if these can run as its `mixture`."""
     if up.a is not None or down.a is not None or up.format.name != down.format.name:
         return None
-    if down.weight.shape[1] % _ALIGNMENT or down.weight.shape[2] % _ALIGNMENT:
+    if any(_padding(size, down.format) for size in down.weight.shape[1:]):
         return None
     if isinstance(activation, ClampedSwiglu):
         return Gating(False, (activation.alpha, activation.limit))
