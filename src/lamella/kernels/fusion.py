@@ -93,7 +93,7 @@ class FuseSums(CustomGraphPass):
 
     def uuid(self) -> bytes:
         """Part of the key under which PyTorch caches a compiled graph."""
-        return get_hash_for_files((__file__,), str([rule.__name__ for rule in RULES]))
+        return get_hash_for_files((__file__,))
 
 
 INDUCTOR_OPTIONS = {"post_grad_custom_pre_pass": FuseSums()}

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from lamella.kernels import rings_gluon as rings, tiles_triton
 from lamella.kernels.attention import scratch_triton
 from lamella.kernels.attention.scratch_triton import block_index
-from lamella.kernels.attention.tiles_gluon import describe_heads, mask, tile_of, write_tile
+from lamella.kernels.attention.tiles_gluon import describe_heads, mask, start_product, tile_of, write_tile
 from lamella.kernels.attention.tilings import BLOCK_KEYS, BLOCK_QUERIES, Scratch
 from lamella.kernels.sizes import ceil_div
 from lamella.kernels.tanh_triton import tanh
@@ -65,14 +65,6 @@ def _kept_operand(kept, WHICH: gl.constexpr, layout: gl.constexpr):
 
 
 @gluon.jit
-def _start_product(own, ring, step):
-    """`own` times this step's tile, transposed."""
-    tile = tile_of(rings.wait_full(ring, step))
-    product = rings.new_product(tile.shape[0])
-    return hopper.warpgroup_mma(own, tile.permute([1, 0]), product, use_acc=False, is_async=True)
-
-
-@gluon.jit
 def _start_sum(total, weights, ring, step):
     layout: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 2)
     weights = gl.convert_layout(weights, layout, True)
@@ -92,7 +84,7 @@ def _sum_values(dv, kept, streams, scores_ring, ends, place, span, factors, leng
     own = _kept_operand(kept, 0, layout)
     total = rings.new_product(kept[0].shape[4])
     for step in range(span[1]):
-        scores = _start_product(own, queries, step)
+        scores = start_product(own, queries, step)
         log_mass = rings.at(lses, step).load(layout)
         scores = hopper.warpgroup_mma_wait(0, [scores])
         rings.release(queries, step)
@@ -118,7 +110,7 @@ def _sum_keys(dk, scratch, kept, streams, scores_ring, place, span, scale, slot,
     total = rings.new_product(kept[0].shape[4])
     unit, blocks, band = slot
     for step in range(span[1]):
-        dp = _start_product(own, grads, step)
+        dp = start_product(own, grads, step)
         mean = rings.at(means, step).load(layout)
         hopper.tma.store_wait(0)
         rings.release(scores_ring, gl.maximum(step - 1, 0), step > 0)

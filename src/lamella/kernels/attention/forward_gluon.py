@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from lamella.kernels import backend, rings_gluon as rings
-from lamella.kernels.attention.tiles_gluon import describe_heads, mask, tile_of, write_tile
+from lamella.kernels.attention.tiles_gluon import describe_heads, mask, start_product, tile_of, write_tile
 from lamella.kernels.attention.tilings import section_size
 from lamella.kernels.sizes import ceil_div
 from lamella.kernels.tanh_triton import tanh
@@ -93,13 +93,6 @@ def _take(jobs, turn):
 
 
 @gluon.jit
-def _start_scores(q_tile, keys, count):
-    k_tile = tile_of(rings.wait_full(keys, count))
-    scores = rings.new_product(k_tile.shape[0])
-    return hopper.warpgroup_mma(q_tile, k_tile.permute([1, 0]), scores, use_acc=False, is_async=True)
-
-
-@gluon.jit
 def _softmax(scores, top, mass, key, each, shared, factors):
     to_log2, to_tanh = factors[0], factors[1]
     if to_tanh is not None:
@@ -140,15 +133,15 @@ def _attend(out, lse, sinks, bounds, staging, tiles, length, factors, HEADS: gl.
             mass = gl.exp2(sink - top)
 
         q_tile = tile_of(rings.wait_full(queries, turn * GROUPS + OWN))
-        scores = hopper.warpgroup_mma_wait(0, [_start_scores(q_tile, keys, count)])
+        scores = hopper.warpgroup_mma_wait(0, [start_product(q_tile, keys, count)])
         rings.release(keys, count)
         p, top, mass, decay = _softmax(scores, top, mass, first * KEYS, each, shared, factors)
         weights = gl.convert_layout(p.to(out.dtype), operand, True)
-        total = gl.zeros([QUERIES, WIDTH], gl.float32, rings.product_layout(WIDTH))
+        total = rings.new_product(WIDTH)
         rings.wait_full(values, count)
         for tile in range(first + 1, last + 1):
             v_tile = tile_of(rings.at(values[0], count))
-            pending = _start_scores(q_tile, keys, count + 1)
+            pending = start_product(q_tile, keys, count + 1)
             summing = hopper.warpgroup_mma(weights, v_tile, total, is_async=True)
             scores = hopper.warpgroup_mma_wait(1, [pending])
             rings.release(keys, count + 1)

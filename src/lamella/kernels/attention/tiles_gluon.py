@@ -23,6 +23,14 @@ def tile_of(block):
 
 
 @gluon.jit
+def start_product(own, ring, step):
+    """`own` times this step's tile, transposed."""
+    tile = tile_of(rings.wait_full(ring, step))
+    product = rings.new_product(tile.shape[0])
+    return hopper.warpgroup_mma(own, tile.permute([1, 0]), product, use_acc=False, is_async=True)
+
+
+@gluon.jit
 def write_tile(x, values, block, place):
     """Start to store `values` at a row, a head and a token of `x`, by way of `block`."""
     tile_of(block).store(values.to(x.dtype))

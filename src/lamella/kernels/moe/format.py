@@ -20,7 +20,7 @@ class Gating(NamedTuple):
 class GroupedFormat(WeightFormat):
     """A weight comes as it is stored: `[experts, outputs, inputs]` if `by_output`, else `[experts, inputs, outputs]`.
 
-    With tiled routes it is contiguous, and its sides are multiples of 8.
+    With tiled routes it is contiguous, and its sides are multiples of 8 and at least `alignment`.
     """
 
     def grouped_linear(self, x: Tensor, weight: Tensor, routes: Routes, by_output: bool) -> Tensor:

@@ -1,13 +1,12 @@
 """Grouped matmuls with quantized experts, which are dequantized a slice at a time."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lamella.kernels.moe.permute import Routes, routes_type
+from lamella.kernels.moe.permute import Routes, expert_runs, routes_type
 from lamella.kernels.operators import autocast, operator, refuse_second_derivative
 from lamella.kernels.quant.packed import FORMAT_OF_KEY, dequantized
 from lamella.kernels.sizes import ceil_div
@@ -59,10 +58,10 @@ def _packed_grouped_matmul(
 ) -> Tensor:
     if owners is None:
         out = _new_output(x, weight, ends, owners, key, backward)
-        for expert, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
-            if end > start:
+        for expert, rows in expert_runs(ends):
+            if rows.stop > rows.start:
                 dense = dequantized(weight[expert], key, x.dtype)
-                torch.mm(x[start:end], dense if backward else dense.T, out=out[start:end])
+                torch.mm(x[rows], dense if backward else dense.T, out=out[rows])
         return out
 
     def multiply(rows: Tensor, part: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from lamella.kernels.moe.format import Gating
 from lamella.kernels.moe.permute import TILE_ROWS, Routes, expert_runs
 from lamella.kernels.operators import full_precision, operator, refuse_second_derivative
 from lamella.kernels.quant.fp8_operands import EXPERT_PEAK, GRADIENTS, SMALLEST_SCALE, VALUES, Operand, round_down_
+from lamella.kernels.sizes import ceil_div
 
 
 def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -139,7 +140,7 @@ class _Mixture(torch.autograd.Function):
 def _new_activation(x: Tensor, weight: Tensor, biases: Tensor | None, scales: Tensor, *rest: Any) -> list[Tensor]:
     *_, by_output, for_down = rest
     rows, width = scales.shape[0], weight.shape[1 if by_output else 2] // 2
-    shapes = [(-(-width // TILE_ROWS), rows, TILE_ROWS)] + [(rows // TILE_ROWS, width, TILE_ROWS)] * for_down
+    shapes = [(ceil_div(width, TILE_ROWS), rows, TILE_ROWS)] + [(rows // TILE_ROWS, width, TILE_ROWS)] * for_down
     tiles = [x.new_empty(shape, dtype=VALUES) for shape in shapes]
     return [x.new_empty(rows, 2 * width), scales.new_empty(2, weight.shape[0]), *tiles]
 
