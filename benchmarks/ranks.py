@@ -81,6 +81,7 @@ def run_ours(case, folder, fake, more):
         now()
         plan = trainer.engine.memory
         result |= {"gib": peak_gib(), "planned_gib": plan.peak_bytes / 2**30, "plan": plan.summary()}
+        result["reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30
         result |= traces[0].summary(idle) | waits
     timed = records[case.warm_steps :]
     # A fake rank counts only its own tokens.

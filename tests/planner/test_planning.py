@@ -65,6 +65,25 @@ def test_layouts_are_ranked(tmp_path):
     assert speeds == sorted(speeds, reverse=True)
 
 
+def test_sharding_gives_back_the_other_ranks_share_of_the_state(tmp_path):
+    model, options = shape(tmp_path, "8b"), {"seq_len": 8192, "policy": "keep", "memory": "200GiB"}
+    alone = lamella.plan(model, batch_size=1, **options)
+    sharded = lamella.plan(model, batch_size=8, parallel="fsdp=8", **options)
+    state, outside, block = 3 * 2 * 8_030_261_248, 2 * 2 * 128_256 * 4096, 2 * 218_112_000
+    # With long rows the peak is at the loss, before any gradient is reduced.
+    whole_and_gathering = sharded["peak_bytes"] - (alone["peak_bytes"] - state * 7 / 8)
+    assert 2 * outside < whole_and_gathering < 2 * outside + 3 * block
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_with_short_rows_a_sharded_step_peaks_as_the_embedding_and_head_are_reduced(tmp_path, microbatches):
+    options = {"seq_len": 16, "batch_size": 8 * microbatches, "micro_batch_size": 1, "memory": "200GiB"}
+    parts = lamella.plan(shape(tmp_path, "8b"), parallel="fsdp=8", **options)["breakdown"]
+    shards, outside_in_fp32 = 4 * 8_030_261_248 / 8, 4 * 2 * 128_256 * 4096
+    assert parts["activations"] == 0
+    assert parts["gradients"] == pytest.approx(shards + outside_in_fp32, rel=0.1)
+
+
 def test_a_run_fits_itself_without_changing_its_result(tmp_path, monkeypatch):
     model = tiny_model(tmp_path / "model", intermediate_size=256)
     monkeypatch.setattr(planning, "_TILE_TOKENS", 48)

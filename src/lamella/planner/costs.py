@@ -171,6 +171,8 @@ class RankCosts:
         self._all = [self._outside, *self._weights]
         self._streamed = [self._weights[index] for index in self.streamed]
         self._trainable = sum(each.trainable_at_rest for each in self._all)
+        # Whether FSDP gathers and reduces a block at a time. A pipeline keeps its stages whole.
+        self._reshards = layout.fsdp > 1 and layout.pp == 1
 
     @cached_property
     def parameters(self) -> float:
@@ -178,9 +180,10 @@ class RankCosts:
         if self.layout.fsdp == 1:  # Two streamed blocks are on the device at a time.
             sizes = [each.size for each in self._streamed]
             return at_rest - sum(sizes) + min(2 * max(sizes, default=0), sum(sizes))
-        # A pipeline keeps its stages gathered. Otherwise there is the block in use, the next, and FSDP's buffer.
-        sizes = [each.size for each in self._weights]
-        return at_rest + self._outside.size + (sum(sizes) if self.layout.pp > 1 else 3 * max(sizes, default=0))
+        if not self._reshards:
+            return at_rest + sum(each.size for each in self._all)
+        # Two gathers' buffers exist at a time. They have a stream of their own, so nothing else can reuse their memory.
+        return at_rest + self._outside.size + sum(sorted(each.size for each in self._all)[-2:])
 
     @cached_property
     def optimizer(self) -> float:
@@ -221,10 +224,10 @@ class RankCosts:
 
     def gradient_buffers(self, microbatches: int) -> float:
         """Gradients that exist all through a step, because they are sums in fp32."""
-        if self.work.update is None or (microbatches == 1 and self.layout.world_size == 1):
+        if self.work.update is None or (microbatches == 1 and (self.layout.world_size == 1 or self._reshards)):
             return 0
-        unsharded = [each.trainable for each in self._all] if self.layout.fsdp > 1 else [0]
-        return _FP32 * (self._trainable + (sum(unsharded) if self.layout.pp > 1 else 2 * max(unsharded)))
+        whole = sum(each.trainable for each in self._all) if self.layout.fsdp > 1 and not self._reshards else 0
+        return _FP32 * (self._trainable + whole)
 
     def streamed_gradients(self, microbatches: int) -> float:
         """What streaming adds to `gradient_buffers`: a gradient that is leaving or, of sums, three in place of all."""
@@ -271,9 +274,11 @@ class RankCosts:
         tiled = min(1, tile_tokens / (share * footprint.tokens)) if tile_tokens else 1
         summed = self.gradient_buffers(microbatches) > 0
         blocks = [
-            self._block(*pair, share, tiled, summed or index in self.streamed)
+            self._block(*pair, share, tiled, summed or self._reshards or index in self.streamed)
             for index, pair in enumerate(zip(self._footprints, self._weights, strict=True))
         ]
+        if self._reshards:
+            blocks = [self._resharded(*pair, summed) for pair in zip(blocks, self._weights, strict=True)]
         outside = share * (footprint.outside.kept["keep"] + footprint.outside.working) + rows * footprint.output_bytes
         logits = footprint.logit_bytes * min(chunk_tokens or footprint.chunk_tokens, self._loss_tokens(rows))
         # A single chunk needs no fp32 sum of the head's gradient.
@@ -282,12 +287,23 @@ class RankCosts:
         if self.work.update is None:
             return Chain(blocks, outside + loss, 0, 0)
         largest = self.work.largest_outside / self.layout.tp
-        gradients = 0 if summed else self._outside.trainable * itemsize
+        gradients = 0 if summed and not self._reshards else self._outside.trainable * itemsize
         in_flight = min(microbatches, self.work.schedule.in_flight * self.layout.pp) if self.layout.pp > 1 else 1
         # The head's gradient comes first. The embedding's is made whole before it is added to anything.
         first = min(gradients, largest)
         last = max(gradients - first, largest * (3 if summed else 1))
+        if self._reshards:
+            # The fp32 copy of these gradients replaces their whole weights. Until then, a block's copy is still held.
+            copy = _FP32 * (self._outside.trainable + self._outside.trainable_at_rest) - self._outside.size
+            held = _FP32 * max((each.trainable for each in self._weights), default=0)
+            last = gradients - first + max(copy, largest + held)
         return Chain(blocks, outside + loss + largest, first, last, math.ceil(in_flight))
+
+    def _resharded(self, cost: BlockCost, weights: Weights, summed: bool) -> BlockCost:
+        """A block is whole while it runs, and the fp32 gradients of the one after it are still being reduced."""
+        trainable = weights.trainable if self.work.update else 0
+        shard = 0 if summed or not trainable else _FP32 * weights.trainable_at_rest
+        return replace(cost, working=cost.working + weights.size + _FP32 * trainable, gradients=shard)
 
     def _block(self, block: Footprint, weights: Weights, share: float, tiled: float, summed: bool) -> BlockCost:
         hardware = self.hardware
