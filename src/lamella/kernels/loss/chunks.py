@@ -249,10 +249,16 @@ def _new_joined(factor: Tensor, parts: list[Tensor]) -> Tensor:
     return parts[0].new_empty(sum(part.shape[0] for part in parts), *parts[0].shape[1:])
 
 
+def _scale_in_pieces(x: Tensor, factor: Tensor, out: Tensor) -> None:
+    """PyTorch multiplies mixed dtypes through two fp32 copies, which for a whole head would be a step's peak."""
+    for piece, place in zip(x.chunk(16), out.chunk(16), strict=True):
+        torch.mul(piece, factor, out=place)
+
+
 @operator(_new_joined)
 def scaled_cat(factor: Tensor, parts: list[Tensor]) -> Tensor:
     """`factor * cat(parts)` in one pass, and without rounding `factor` to the dtype of the parts."""
-    scale: Any = torch.mul
+    scale: Any = _scale_in_pieces
     if wants_triton(parts[0]):
         from lamella.kernels.loss.cross_entropy_triton import scale
 
