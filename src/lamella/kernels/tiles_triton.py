@@ -78,6 +78,15 @@ def store(x, tile, row, head, start, column, length):
 
 
 @triton.jit
+def place_in_sections(job, pairs, tiles, section, HEADS: tl.constexpr):
+    """A job's row, head and turn. The heads of a `section` take their turns together, before the next section's."""
+    done = job // (section * tiles) * section
+    size, within = tl.minimum(section, pairs - done), job - done * tiles
+    pair = done + within % size
+    return pair // HEADS, pair % HEADS, within // size
+
+
+@triton.jit
 def dot(a, b, total=None):
     """`total + a @ b`, with `a` rounded to the dtype of `b`."""
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")

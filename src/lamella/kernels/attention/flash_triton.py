@@ -23,7 +23,16 @@ from lamella.kernels.attention.reference import Settings
 from lamella.kernels.attention.tilings import Tiling, plan_scratch, section_size, suits_gluon, tilings_for
 from lamella.kernels.sizes import ceil_div
 from lamella.kernels.tanh_triton import tanh
-from lamella.kernels.tiles_triton import addressable, describe, dot, has_copy_engine, load, padded_width, store
+from lamella.kernels.tiles_triton import (
+    addressable,
+    describe,
+    dot,
+    has_copy_engine,
+    load,
+    padded_width,
+    place_in_sections,
+    store,
+)
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 MAX_WIDTH = 256
@@ -59,11 +68,8 @@ def attention_bounds(positions, bounds, length, window, BLOCK: tl.constexpr):
 def _schedule(length, section, HEADS: tl.constexpr, KEPT: tl.constexpr, JOBS: tl.constexpr = 1):
     """This program's row and head, the index of its tile, and the number of tiles. Low indices start first."""
     tiles, program = tl.cdiv(length, KEPT), tl.program_id(0) // JOBS
-    done = program // (section * tiles) * section
-    size = tl.minimum(section, tl.num_programs(0) // JOBS // tiles - done)
-    within = program - done * tiles
-    pair = done + within % size
-    return pair // HEADS, pair % HEADS, within // size, tiles
+    row, head, turn = place_in_sections(program, tl.num_programs(0) // JOBS // tiles, tiles, section, HEADS)
+    return row, head, turn, tiles
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from lamella.kernels.attention.tiles_gluon import describe_heads, mask, start_pr
 from lamella.kernels.attention.tilings import section_size
 from lamella.kernels.sizes import ceil_div
 from lamella.kernels.tanh_triton import tanh
-from lamella.kernels.tiles_triton import padded_width
+from lamella.kernels.tiles_triton import padded_width, place_in_sections
 
 LOG2_E = gl.constexpr(math.log2(math.e))
 QUERIES = gl.constexpr(64)
@@ -32,10 +32,8 @@ def _place(job, sizes, HEADS: gl.constexpr, KEPT: gl.constexpr):
     """A job's row, head and first query. In a section of heads, the last queries have most keys and go first."""
     length, pairs, section = sizes
     tiles = gl.cdiv(length, KEPT)
-    done = job // (section * tiles) * section
-    size, within = gl.minimum(section, pairs - done), job - done * tiles
-    pair = done + within % size
-    return pair // HEADS, pair % HEADS, (tiles - 1 - within // size) * KEPT
+    row, head, turn = place_in_sections(job, pairs, tiles, section, HEADS)
+    return row, head, (tiles - 1 - turn) * KEPT
 
 
 @gluon.jit

@@ -40,44 +40,59 @@ HOPPER: dict[str, Tiling | None] = {
 
 
 @triton.jit
-def _multiply(x, weight, ends, owners, finish: tl.constexpr, arguments, SHAPE: tl.constexpr, TILING: tl.constexpr):
-    """Call `finish` on each fp32 tile of the matmul, in pieces."""
-    EXPERTS: tl.constexpr = SHAPE[0]
-    INNER: tl.constexpr = SHAPE[2]
-    TRANSPOSED: tl.constexpr = SHAPE[3]
+def for_each_tile(
+    ends, owners, product: tl.constexpr, operands, finish: tl.constexpr, arguments,
+    SHAPE: tl.constexpr, TILING: tl.constexpr, PERSISTENT: tl.constexpr,
+):  # fmt: skip
+    """Call `finish` on the fp32 `product` of each tile. `SHAPE` starts with the experts and the result's width."""
     COLUMNS: tl.constexpr = TILING[0]
-    DEPTH: tl.constexpr = TILING[1]
-    PERSISTENT: tl.constexpr = TILING[4]
     ACROSS: tl.constexpr = (SHAPE[1] + COLUMNS - 1) // COLUMNS
     first, stride = tl.program_id(0), tl.num_programs(0)
-    tiles = tl.load(ends + EXPERTS - 1) // ROWS * ACROSS
+    tiles = tl.load(ends + SHAPE[0] - 1) // ROWS * ACROSS
     if first < tiles:
         # The two ends of a turn are in different stages of the pipeline; counting apart keeps them independent.
         finished = first - stride
         for turn in tl.range(tl.cdiv(tiles - first, stride) if PERSISTENT else 1, flatten=PERSISTENT):
             tile = first + turn * stride
             row, column, expert = tile // ACROSS * ROWS, tile % ACROSS * COLUMNS, tl.load(owners + tile // ACROSS)
-            total = tl.zeros((ROWS, COLUMNS), tl.float32)
-            for k in range(0, INNER, DEPTH):
-                if len(weight.block_shape) == 4:
-                    right = weight.load([expert, column // 2, 0, k]).reshape(COLUMNS, DEPTH).T
-                elif TRANSPOSED:
-                    right = weight.load([expert, column, k]).reshape(COLUMNS, DEPTH).T
-                else:
-                    right = weight.load([expert, k, column]).reshape(DEPTH, COLUMNS)
-                total = tl.dot(x.load([row, k]), right, total, input_precision="ieee")
+            total = product(operands, row, column, expert, SHAPE, TILING)
             finished += stride
-            finish(cut_columns(total, TILING[3]), finished // ACROSS * ROWS, finished % ACROSS * COLUMNS, arguments)
+            finish(total, finished // ACROSS * ROWS, finished % ACROSS * COLUMNS, arguments, SHAPE, TILING)
 
 
 @triton.jit
-def _finish_matmul(pieces, row, column, out):
+def _product(operands, row, column, expert, SHAPE: tl.constexpr, TILING: tl.constexpr):
+    x, weight = operands
+    TRANSPOSED: tl.constexpr = SHAPE[3]
+    COLUMNS: tl.constexpr = TILING[0]
+    DEPTH: tl.constexpr = TILING[1]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for k in range(0, SHAPE[2], DEPTH):
+        if len(weight.block_shape) == 4:
+            right = weight.load([expert, column // 2, 0, k]).reshape(COLUMNS, DEPTH).T
+        elif TRANSPOSED:
+            right = weight.load([expert, column, k]).reshape(COLUMNS, DEPTH).T
+        else:
+            right = weight.load([expert, k, column]).reshape(DEPTH, COLUMNS)
+        total = tl.dot(x.load([row, k]), right, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _multiply(x, weight, ends, owners, finish: tl.constexpr, arguments, SHAPE: tl.constexpr, TILING: tl.constexpr):
+    for_each_tile(ends, owners, _product, (x, weight), finish, arguments, SHAPE, TILING, TILING[4])
+
+
+@triton.jit
+def _finish_matmul(total, row, column, out, SHAPE: tl.constexpr, TILING: tl.constexpr):
+    pieces = cut_columns(total, TILING[3])
     for i in tl.static_range(len(pieces)):
         out.store([row, column + i * pieces[0].shape[1]], pieces[i].to(out.dtype))
 
 
 @triton.jit
-def _finish_gate_up(pieces, row, column, arguments):
+def _finish_gate_up(total, row, column, arguments, SHAPE: tl.constexpr, TILING: tl.constexpr):
+    pieces = cut_columns(total, TILING[3])
     scales, pairs, activation = arguments[0], arguments[1], arguments[2]
     PIECE: tl.constexpr = pieces[0].shape[1]
     scale = tl.load(scales + row + tl.arange(0, ROWS))[:, None]
@@ -88,7 +103,8 @@ def _finish_gate_up(pieces, row, column, arguments):
 
 
 @triton.jit
-def _finish_down_gradient(pieces, row, column, arguments):
+def _finish_down_gradient(total, row, column, arguments, SHAPE: tl.constexpr, TILING: tl.constexpr):
+    pieces = cut_columns(total, TILING[3])
     scales, pairs, grad_pairs, grad_scales, rows = arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]
     PIECE: tl.constexpr = pieces[0].shape[1]
     scale = tl.load(scales + row + tl.arange(0, ROWS))[:, None]

@@ -9,13 +9,12 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lamella.kernels import backend
+from lamella.kernels.moe.grouped_triton import ROWS, for_each_tile
 from lamella.kernels.moe.permute import TILE_ROWS
 from lamella.kernels.quant.fp8_operands import Operand
 from lamella.kernels.quant.fp8_tiles_triton import cast_weight
 from lamella.kernels.sizes import ceil_div
 from lamella.kernels.tiles_triton import cut_columns
-
-ROWS = tl.constexpr(TILE_ROWS)
 
 
 class Tiling(NamedTuple):
@@ -50,35 +49,34 @@ def _add(total, left, right, EXACT: tl.constexpr):
     return tl.dot(left, right.T, total, max_num_imprecise_acc=ROWS) if EXACT else tl.dot(left, right.T, total)
 
 
+@triton.jit
+def _product(operands, row, column, expert, SHAPE: tl.constexpr, TILING: tl.constexpr):
+    x, weight, rows = operands
+    COLUMNS: tl.constexpr = TILING[0]
+    start = expert * SHAPE[3] + column
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for slab in range(SHAPE[2]):
+        total = _add(total, x.load([slab * rows + row, 0]), weight.load([slab * SHAPE[4] + start, 0]), TILING[3])
+    return total
+
+
+@triton.jit
+def _finish(total, row, column, arguments, SHAPE: tl.constexpr, TILING: tl.constexpr):
+    x_scales, weight_scales, owners, out = arguments
+    expert = tl.load(owners + row // ROWS)
+    scale = _scale(x_scales, expert, SHAPE[0]) * _scale(weight_scales, expert, SHAPE[0])
+    pieces = cut_columns((total * scale).to(out.dtype), TILING[1])
+    for i in tl.static_range(len(pieces)):
+        out.store([row, column + i * pieces[0].shape[1]], pieces[i])
+
+
 @triton.jit(do_not_specialize=["rows"])
 def fp8_grouped_matmul(
     x, x_scales, weight, weight_scales, ends, owners, out, rows, SHAPE: tl.constexpr, TILING: tl.constexpr
 ):
     """`SHAPE` ends with how far apart the weight's experts and its slabs lie."""
-    EXPERTS: tl.constexpr = SHAPE[0]
-    COLUMNS: tl.constexpr = TILING[0]
-    PIECE: tl.constexpr = COLUMNS // TILING[1]
-    PERSISTENT: tl.constexpr = TILING[2] > 1
-    ACROSS: tl.constexpr = (SHAPE[1] + COLUMNS - 1) // COLUMNS
-    first, stride = tl.program_id(0), tl.num_programs(0)
-    tiles = tl.load(ends + EXPERTS - 1) // ROWS * ACROSS
-    if first < tiles:
-        # The two ends of a turn are in different stages of the pipeline; counting apart keeps them independent.
-        finished = first - stride
-        for turn in tl.range(tl.cdiv(tiles - first, stride) if PERSISTENT else 1, flatten=PERSISTENT):
-            tile = first + turn * stride
-            row, start = tile // ACROSS * ROWS, tl.load(owners + tile // ACROSS) * SHAPE[3] + tile % ACROSS * COLUMNS
-            total = tl.zeros((ROWS, COLUMNS), tl.float32)
-            for slab in range(SHAPE[2]):
-                total = _add(
-                    total, x.load([slab * rows + row, 0]), weight.load([slab * SHAPE[4] + start, 0]), TILING[3]
-                )
-            finished += stride
-            expert = tl.load(owners + finished // ACROSS)
-            scale = _scale(x_scales, expert, EXPERTS) * _scale(weight_scales, expert, EXPERTS)
-            pieces = cut_columns((total * scale).to(out.dtype), TILING[1])
-            for i in tl.static_range(len(pieces)):
-                out.store([finished // ACROSS * ROWS, finished % ACROSS * COLUMNS + i * PIECE], pieces[i])
+    arguments = (x_scales, weight_scales, owners, out)
+    for_each_tile(ends, owners, _product, (x, weight, rows), _finish, arguments, SHAPE, TILING, TILING[2] > 1)
 
 
 @triton.jit
