@@ -58,7 +58,7 @@ def run_ours(case, folder, profile):
             list(islice(steps, case.warm_steps + case.timed_steps - 1))
         more["graph_replays"] = trainer.engine.graphs.replays if trainer.engine.graphs else 0
         if profile:
-            more["profile"] = kernel_times(lambda: next(steps))
+            more["profile"] = kernel_times(lambda: next(steps), case.warm_steps)
     return records[: case.warm_steps + case.timed_steps], more
 
 
@@ -90,14 +90,16 @@ def run_peer(peer, case, folder):
     return records, {"recomputed": case.recomputed}
 
 
-def kernel_times(step):
-    """The milliseconds and launches of each kernel in one step."""
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
-        torch.cuda.synchronize()
+def kernel_times(step, warm_steps):
+    """The milliseconds and launches of each kernel in one step. The card cools while the profiler starts."""
+    schedule = torch.profiler.schedule(wait=0, warmup=warm_steps, active=1, repeat=1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], schedule=schedule) as profile:
+        for _ in range(warm_steps + 1):
+            step()
+            torch.cuda.synchronize()
+            profile.step()
     kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
-    return [[k.key[:100], round(k.self_device_time_total / 1000, 2), k.count] for k in kernels[:40]]
+    return [[k.key[:100], round(k.self_device_time_total / 1000, 2), k.count] for k in kernels[:100]]
 
 
 def now():
