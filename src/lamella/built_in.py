@@ -1,6 +1,6 @@
 """Where the built-in tasks, passes and rewards are. They are not imported, so a name is checked without torch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 
 from lamella.errors import UserError
 from lamella.paths import user_path
@@ -31,6 +31,7 @@ REQUIRED_OPTIONS = {
     "grpo": {"reward": "grpo needs a --reward: exact_match, final_number, file.py:name or a reward model."},
     "distill": {"teacher": "distill needs a model to learn from. Name it with --teacher."},
 }
+NOTHING_TO_SCORE = "--reward scores held-out answers: give --eval-data or --eval-fraction, or --task grpo."
 
 
 def unknown_task(name: object, known: Iterable[str] = TASK_CLASSES) -> UserError:
@@ -41,8 +42,13 @@ def unknown_pass(name: object) -> UserError:
     return UserError(f"Unknown pass {name!r}; set its name to {', '.join(PASS_CLASSES)} or package.module:attribute.")
 
 
-def unknown_task_option(name: str, known: Iterable[str]) -> UserError:
-    return UserError(f"The task has no option {name!r}. It has {', '.join(known) or 'none'}.")
+def unsupported_axis(task: object, axis: str, axes: Iterable[str] | None) -> UserError:
+    return UserError(f"The task {task} cannot run under {axis}. Use {', '.join(axes or ())}.")
+
+
+def require_weight_for_each(rewards: Sized, weights: Sized) -> None:
+    if weights and len(weights) != len(rewards):
+        raise UserError(f"--reward-weights has {len(weights)} for {len(rewards)} rewards. Give one for each.")
 
 
 def find_reward(name: str) -> str | None:

@@ -40,6 +40,9 @@ from lamella.ranges import (
     describe_range,
 )
 
+DpoLoss = Literal["sigmoid", "ipo", "orpo", "simpo"]
+GroupSize = Annotated[int, Field(ge=2, le=2**16)]
+
 _BYTES = {f"{prefix}b": 1000**power for power, prefix in enumerate(("", *"kmgt"))}
 _BYTES |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
 
@@ -173,7 +176,7 @@ class ModelOptions(Options):
     """NAME=VALUE pairs for the task's options that have no flag, which are the arguments of its class."""
     dpo_beta: Positive = 0.1
     """How closely dpo and kto hold the model to the one that it began from."""
-    dpo_loss: Literal["sigmoid", "ipo", "orpo", "simpo"] = "sigmoid"
+    dpo_loss: DpoLoss = "sigmoid"
     """The loss of dpo. sigmoid is DPO's own; orpo and simpo need no reference model."""
     temperature: Positive = 0.05
     """Divides the cosines in embed's loss, and the logits in grpo and distill, where it is 1 by default."""
@@ -181,7 +184,7 @@ class ModelOptions(Options):
     """What scores completions: exact_match, final_number, a function as file.py:name, or a reward model."""
     reward_weights: tuple[Annotated[float, Field(ge=-LARGEST_FLOAT, le=LARGEST_FLOAT)], ...] = ()
     """A weight for each --reward. By default all are 1."""
-    group_size: Annotated[int, Field(ge=2, le=2**16)] = 8
+    group_size: GroupSize = 8
     """The completions that grpo samples for each prompt, and compares."""
     max_new_tokens: Size = 256
     """The most tokens in a sampled completion."""

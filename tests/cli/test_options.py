@@ -10,11 +10,11 @@ import warnings
 import huggingface_hub
 import pytest
 import yaml
+from pydantic.fields import FieldInfo
 
 import lamella
 from lamella.cli import main
 from lamella.cli.commands import DataCommandOptions, EvalOptions, PlanOptions, PredictOptions
-from lamella.cli.early_checks import task_arguments
 from lamella.cli.parsing import Invocation, _parts
 from lamella.loop import events
 from lamella.monitoring.tracker_services import BUILT_IN
@@ -23,6 +23,7 @@ from lamella.options import CHOICES, RunConfig, flag, read_yaml
 from lamella.parallel.pipeline.schedules import SCHEDULES
 from lamella.ranges import bounds
 from lamella.state.run_signs import CONFIG_HEADER
+from lamella.task_options import TASK_OPTIONS
 from lamella.tasks.registry import TASKS
 from tests.support.fuzzing import SCALE, SEED
 from tests.support.tiny import chat_rows, tiny_model, write_jsonl
@@ -168,6 +169,18 @@ SLIPS = {
     "--task grpo --reward exact_mach": "There is no reward 'exact_mach'",
     "--task distill": "distill needs a model to learn from",
     "--task distill --teacher ./teachr": "The model folder './teachr' does not exist",
+    "--task dpo --task-options gamma=abc": "The task's option gamma cannot be 'abc'",
+    "--task dpo --task-options dpo_loss=hinge": "'sigmoid', 'ipo', 'orpo' or 'simpo'",
+    "--task kto --task-options dpo-beta=-1": "dpo-beta cannot be '-1': Input should be greater than 0",
+    "--task grpo --task-options group_size=1": "group_size cannot be '1'",
+    "--task grpo --reward exact_match --reward-weights 1 2": "--reward-weights has 2 for 1 rewards",
+    "--task grpo --reward ./judge": "The model folder './judge' does not exist",
+    "--task distill --teacher model --parallel tp=2": "The task distill cannot run under tp. Use dp, fsdp.",
+    "--reward exact_match": "--reward scores held-out answers",
+    "--adapter ./adaptr": "The adapter ./adaptr has no adapter_config.json",
+    "--task grpo --reward mine.py:score --data promts.jsonl": "There is no data file or folder 'promts.jsonl'",
+    "--task grpo --reward mine.py:score --model ./modle": "The model folder './modle' does not exist",
+    "--task gpro --reward mine.py:score": "There is no task 'gpro'",
     "--out chats.jsonl": "chats.jsonl is not a folder",
     "--out chats.jsonl/run": "chats.jsonl is not a folder",
     "--out .": "is not a Lamella run, and its model would be overwritten",
@@ -176,11 +189,23 @@ BAD_RESULTS = {
     ("predict", "chats.jsonl"): "is a folder or the data itself",
     ("generate", "chats.jsonl/answers.jsonl"): "chats.jsonl is not a folder",
 }
+BAD_EXPORTS = {
+    "dne --out new": "dne has no checkpoint. Give the --out of a run",
+    "done --out new --step 7": "has no checkpoint of step 7. Choose one of the steps 1.",
+    "done --out new --model ./modle": "The model folder './modle' does not exist",
+    "done --out chats.jsonl/new": "chats.jsonl is not a folder",
+    "done --out model": "already holds files that are not an earlier export",
+}
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_a_tasks_arguments_are_read_from_its_source_as_python_finds_them(task):
-    assert task_arguments(task) == list(inspect.signature(TASKS[task]).parameters)
+def test_a_task_has_the_options_and_axes_that_are_checked_early(task):
+    assert inspect.signature(TASKS[task]).parameters == inspect.signature(TASK_OPTIONS[task]).parameters
+    assert TASKS[task].axes == TASK_OPTIONS[task].axes
+    for name in set(TASKS[task].flags) - {"reward", "reward_weights", "rollout"}:  # Those take objects or lists.
+        ours = FieldInfo.from_annotation(inspect.signature(TASKS[task]).parameters[name].annotation)
+        flags = RunConfig.model_fields[name]
+        assert (ours.annotation, bounds(ours)) == (flags.annotation, bounds(flags))
 
 
 def test_a_misspelt_name_or_path_is_refused_without_torch_as_the_library_refuses_it(files, folder, capsys):
@@ -189,6 +214,9 @@ def test_a_misspelt_name_or_path_is_refused_without_torch_as_the_library_refuses
     lines = [["train", "run/config.yaml", *slip.split()] for slip in SLIPS]
     lines += [[*f"{command} --model model --data chats.jsonl --out".split(), out] for command, out in BAD_RESULTS]
     (folder / "prompts.jsonl").write_text('{"prompt": "the cat"}')
+    (folder / "mine.py").write_text("def score(completions): ...")
+    main(["train", "--model", "model", "--data", "chats.jsonl", "--out", "done", "--steps", "1", "--quiet"])
+    lines = [*([*line, "--quiet"] for line in lines), *(["export", *slip.split()] for slip in BAD_EXPORTS)]
     script = (
         f"import contextlib, sys\nfrom lamella.cli import main\nfor line in {lines}:\n"
         "    with contextlib.suppress(SystemExit): main(line)\n"
@@ -197,11 +225,10 @@ def test_a_misspelt_name_or_path_is_refused_without_torch_as_the_library_refuses
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     capsys.readouterr()
-    for line, cause, early in zip(
-        lines, [*SLIPS.values(), *BAD_RESULTS.values()], result.stderr.splitlines(), strict=True
-    ):
+    causes = [*SLIPS.values(), *BAD_RESULTS.values(), *BAD_EXPORTS.values()]
+    for line, cause, early in zip(lines, causes, result.stderr.splitlines(), strict=True):
         with pytest.raises(SystemExit):
-            main([*line, "--quiet"])  # With torch loaded, nothing is checked early.
+            main(line)  # With torch loaded, nothing is checked early.
         assert cause in early and early in capsys.readouterr().err
 
 
@@ -224,6 +251,28 @@ def test_the_early_checks_let_through_what_may_be_right(files, folder):
         f"for kind, *flags in map(str.split, {lines}):\n"
         "    commands.Invocation('train', '', flags).options(getattr(commands, kind))\n"
         "assert 'torch' not in sys.modules\n"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "flags"),
+    [
+        ("", "--model owner/name"),
+        ("", "--model model --adapter owner/name"),
+        ("open('made.jsonl', 'w').close()", "--data made.jsonl"),
+        ("import os; os.rename('model', 'made')", "--model ./made"),
+        ("import sys; sys.modules['torch'] = sys", "--task added --eval-fraction 0.1"),  # as adding a task imports it
+    ],
+)
+def test_a_users_file_may_mend_what_looks_like_a_mistake_and_set_up_the_hub(files, folder, code, flags):
+    (folder / "run.yaml").write_text(BASE + "task: grpo\nreward: mine.py:score\n")
+    (folder / "mine.py").write_text(f"{code}\ndef score(completions): ...")
+    script = (
+        "import sys\nfrom lamella.cli import commands\nfrom lamella.references import any_resolved\n"
+        f"commands.Invocation('train', '', {['run.yaml', *flags.split()]}).options(commands.RunConfig)\n"
+        f"assert any_resolved() == {bool(code)} and 'huggingface_hub.constants' not in sys.modules\n"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -10,6 +10,7 @@ import tyro
 
 import lamella
 from lamella.cli.display import show_plan, show_results
+from lamella.cli.early_checks import check_export
 from lamella.cli.parsing import Invocation
 from lamella.data.options import DataOptions
 from lamella.errors import UserError
@@ -159,6 +160,7 @@ def run_check(invocation: Invocation) -> None:
 
 def run_export(invocation: Invocation) -> None:
     flags = invocation.flags(ExportFlags)
+    check_export(flags.run, flags.out, flags.step, flags.model)
     lamella.export_run(flags.run, flags.out, step=flags.step, model=flags.model)
     print(flags.out)
 

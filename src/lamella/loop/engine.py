@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lamella.built_in import unsupported_axis
 from lamella.data import Order
 from lamella.data.batch.interface import DatasetInfo
-from lamella.errors import UserError
 from lamella.kernels.operators import widen
 from lamella.kernels.optim.loss_scale import LossScale
 from lamella.loop.adjoints import BlockRuntime
@@ -54,7 +54,7 @@ def build_model(
 ) -> tuple[nn.Module, Plan]:
     """The whole model and its parallel plan. A layout that does not suit them is refused."""
     if refused := task.refused_axes(config.layout):
-        raise UserError(f"The task {config.task} cannot run under {refused[0]}. Use {', '.join(task.axes or ())}.")
+        raise unsupported_axis(config.task, refused[0], task.axes)
     torch.manual_seed(derive_seed(config.seed, "build"))
     model = provider.build(model_dtype(config, on_gpu), task, dataset)
     if config.fp8:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from rich.console import Console
 from torch import nn
 
+from lamella.built_in import NOTHING_TO_SCORE
 from lamella.data import TokenRows
 from lamella.data.display import describe as describe_data
 from lamella.errors import UserError
@@ -145,7 +146,7 @@ class Job(Generic[Config]):
             raise UserError("--reward scores generated text, and this task's model writes none. Leave it out.")
         held_out = find_data(self.object("eval_data"))
         if isinstance(config, RunConfig) and held_out is None and not config.eval_fraction:
-            raise UserError("--reward scores held-out answers: give --eval-data or --eval-fraction, or --task grpo.")
+            raise UserError(NOTHING_TO_SCORE)
         return Answers(self._data if held_out is None else held_out, config, self.provider, self.object("reward"))
 
     def evaluate(self: "Job[JobConfig]", engine: Engine) -> dict[str, Any]:

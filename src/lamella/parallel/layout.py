@@ -1,7 +1,7 @@
 """How many ranks each kind of parallelism gets, and which choices can work."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
 from typing import NamedTuple
@@ -54,6 +54,11 @@ class Layout:
     def world_size(self) -> int:
         """The number of ranks."""
         return self.data_size * self.tp * self.cp * self.pp
+
+
+def axes_beyond(layout: Layout, allowed: Collection[str] | None) -> list[str]:
+    """Those of the layout's axes that are not among `allowed`. None allows all."""
+    return [axis for axis, size in vars(layout).items() if size > 1 and allowed and axis not in allowed]
 
 
 class Split(NamedTuple):

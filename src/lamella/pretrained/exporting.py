@@ -19,6 +19,7 @@ from lamella.pretrained.source import Source, unpack_tokenizer
 from lamella.references import names_code
 from lamella.state import model_state, read_checkpoint
 from lamella.state.checkpoints import CheckpointWeights, retry_if_pruned
+from lamella.state.destinations import require_place_for_export
 from lamella.state.mappers import LazyTensors
 from lamella.state.run_folder import RunFolder
 from lamella.state.run_signs import is_run
@@ -51,6 +52,7 @@ def _export(checkpoint: CheckpointWeights, run_dir: Path, out: Path, model: Path
     config = _config(run_dir, run["options"], trained, model)
     config = config.model_copy(update={"image_options": (*run.get("image_options", ()), *config.image_options)})
     _check_destination(run_dir, out, config)
+    require_place_for_export(out)
     source = Source(config, unpack_tokenizer(run["tokenizer"]) if run.get("tokenizer") else None)
     source.adapter = None
     provider = Exportable(config, source=source, config_changes=run.get("config_changes"), begun=checkpoint.identity)

@@ -16,15 +16,13 @@ from torch import Tensor
 
 from lamella.errors import UserError
 from lamella.models.parts.head import Head
-from lamella.paths import user_path
 from lamella.state.export import write_tokenizer
 from lamella.state.files import check_format, read_json, write_json
-from lamella.state.hub import TOKENIZER_FILES, fetch, is_hub_id
+from lamella.state.hub import ADAPTER_FILES, TOKENIZER_FILES, resolve_adapter
 from lamella.state.mappers import Mapper, Rule, concatenate
 from lamella.state.saving import write_folder
 
-CONFIG = "adapter_config.json"
-WEIGHTS = "adapter_model.safetensors"
+CONFIG, WEIGHTS = ADAPTER_FILES
 # PEFT has no place for the names of a classifier's classes.
 CLASSES = "classes.json"
 _CLASSES_FORMAT = 1
@@ -122,12 +120,7 @@ def _read_classes(path: Path) -> tuple[tuple[str, ...], str]:
 
 def read_adapter(name: str) -> StoredAdapter:
     """From a folder or the Hub."""
-    folder = user_path(name)
-    if not folder.is_dir() and is_hub_id(name):
-        folder = fetch(name, [CONFIG, WEIGHTS, CLASSES, *TOKENIZER_FILES])
-    if absent := [file for file in (CONFIG, WEIGHTS) if not (folder / file).is_file()]:
-        hint = "a run's adapter/ folder" if (folder / "adapter").is_dir() else "a LoRA adapter in PEFT's format"
-        raise UserError(f"The adapter {name} has no {absent[0]}. Give {hint}.")
+    folder = resolve_adapter(name, [CLASSES, *TOKENIZER_FILES])
     config = read_json(folder / CONFIG)
     try:
         return checked_adapter(name, folder, config, load_file(folder / WEIGHTS))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,13 +18,13 @@ from torch.optim import Optimizer
 from lamella.errors import UserError
 from lamella.host import available_host_memory
 from lamella.paths import user_path
-from lamella.state.files import discard, draft_of, reading, writing
+from lamella.state.files import discard, draft_of, writing
 from lamella.state.mappers import LazyTensors, listed
 from lamella.state.optimizer_state import NumericSettings, describe_optimizer, numeric_settings, restore_optimizer
 from lamella.state.pieces import Piece, assign_writers, piece_of
 from lamella.state.rank_group import RankGroup
-from lamella.state.run_signs import RECORD
-from lamella.state.storage import CheckpointPruned, StoredCheckpoint, find_damage, read_record, write_checkpoint
+from lamella.state.records import find_checkpoints, read_record, saved_steps
+from lamella.state.storage import CheckpointPruned, StoredCheckpoint, find_damage, write_checkpoint
 from lamella.state.trees import flatten, unflatten
 
 T = TypeVar("T")
@@ -74,7 +73,7 @@ class Checkpoints:
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, newest first."""
         self.wait()
-        return self._ranks.on_rank_zero(lambda: list(_steps(self._folder)))
+        return self._ranks.on_rank_zero(lambda: list(saved_steps(self._folder)))
 
     def restore(
         self, state: Mapping[str, Tensor], optimizer: Optimizer | None = None, *, step: int | None = None
@@ -184,7 +183,7 @@ class Checkpoints:
     def _check_next(self, step: int) -> None:
         """Pruning follows a save, so the checkpoints that are there must be earlier ones of this run."""
         with writing(self._folder):
-            steps = _steps(self._folder)
+            steps = saved_steps(self._folder)
             if steps and self._saved_step is None and (record := read_record(steps[max(steps)])):
                 _refuse_differences(steps[max(steps)], record.get("identity", {}), self._identity)
         if max(steps, default=-1) >= step:
@@ -198,14 +197,14 @@ class Checkpoints:
     def _prune(self) -> None:
         """Runs only after a new checkpoint is on the disk. Renaming comes first, so that no half of one is left."""
         with writing(self._folder):
-            for step, path in list(_steps(self._folder).items())[self._keep :]:
+            for step, path in list(saved_steps(self._folder).items())[self._keep :]:
                 if step != self._protected and os.access(path, os.W_OK):  # A read-only one is meant to stay.
                     discard(path.rename(draft_of(path)))
 
     @cached_property
     def _newest(self) -> StoredCheckpoint | None:
         stored, damaged = _newest_intact(
-            self._ranks.on_rank_zero(lambda: list(_steps(self._folder).values())), self._ranks
+            self._ranks.on_rank_zero(lambda: list(saved_steps(self._folder).values())), self._ranks
         )
         if stored is not None:
             _refuse_differences(stored.folder, stored.record["identity"], self._identity)
@@ -253,31 +252,9 @@ def retry_if_pruned(read: Callable[[], T]) -> T:
 
 
 def _read_checkpoint(folder: Path | str, step: int | None) -> CheckpointWeights:
-    path = user_path(folder)
-    with reading(path):
-        if (path / "checkpoints").exists():
-            path = path / "checkpoints"
-        is_one = (path / RECORD).is_file()
-    steps = {(read_record(path) or {}).get("step", step): path} if is_one else _steps(path)
-    stored, _ = _newest_intact([found for at, found in steps.items() if step in (None, at)], RankGroup())
-    if stored is None:
-        saved = ", ".join(map(str, reversed(steps)))
-        remedy = f"Choose one of the steps {saved}." if steps else "Give the --out of a run that has saved one."
-        raise UserError(f"{folder} has no checkpoint{'' if step is None else f' of step {step}'}. {remedy}")
+    stored, _ = _newest_intact(find_checkpoints(folder, step), RankGroup())
+    assert stored is not None
     return CheckpointWeights(stored)
-
-
-def _steps(folder: Path) -> dict[int, Path]:
-    """Newest first. A folder that is out of reach is an error, or a run would start again from nothing."""
-    with reading(folder):
-        if folder.is_symlink() and not folder.exists():
-            raise UserError(
-                f"{folder} is a link to {folder.readlink()}, which does not exist. "
-                "Bring that folder back, or remove the link to start again."
-            )
-        paths = list(folder.iterdir()) if folder.is_dir() else []
-    found = {int(path.name[5:]): path for path in paths if re.fullmatch(r"step-[0-9]{8,}", path.name)}
-    return dict(sorted(found.items(), reverse=True))
 
 
 def _newest_intact(paths: list[Path], ranks: RankGroup) -> tuple[StoredCheckpoint | None, dict[Path, str]]:

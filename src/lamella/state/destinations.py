@@ -1,15 +1,19 @@
-"""Whether `--out` can take a run or a file of results. Nothing here writes, or imports torch."""
+"""Whether `--out` can take a run, an export or a file of results. Nothing here writes, or imports torch."""
 
 import glob
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
 
 from lamella.errors import UserError
 from lamella.paths import user_path
 from lamella.state.files import writing
 from lamella.state.run_signs import is_run
 
+WRITER = "lamella"  # in the metadata of the weights that it exports
 _ENTRIES_OF_A_RUN = ("model", "adapter", "checkpoints", "config.yaml", "metrics.jsonl")
 
 
@@ -30,6 +34,44 @@ def require_place_for_results(out: Path, data: Iterable[str]) -> None:
         if out.is_dir() or any(_is_part_of(out, name) for name in data):
             raise UserError(f"--out {out} is a folder or the data itself. Name a new file for the results.")
         _require_folder(out.parent, out)
+
+
+def require_place_for_export(out: Path) -> None:
+    out = out.resolve()
+    with writing(out):
+        if out.exists():
+            require_replaceable(out, "model")
+        _require_folder(out.parent, out)
+
+
+def require_replaceable(out: Path, stem: str) -> None:
+    if not (out.is_dir() and _is_earlier_export(out, stem)):
+        raise UserError(f"{out} already holds files that are not an earlier export. Choose another folder, or move it.")
+    if not os.access(out, os.W_OK):
+        raise UserError(f"{out} is read-only. Make it writable, or move it, then run the same command again.")
+    if out.is_mount() or out.samefile("."):
+        raise UserError(
+            f"{out} is {'a mount point' if out.is_mount() else 'the current folder'}, and an export takes the place "
+            f"of its folder. Choose one inside it, such as {out / 'model'}."
+        )
+
+
+def _is_earlier_export(folder: Path, stem: str) -> bool:
+    """An empty folder counts. So does a run's own result whose weights were since deleted or cut short."""
+    shards = list(folder.glob("[!.]*.safetensors"))  # macOS adds a hidden twin of each file on some disks.
+    if not all(path.name.startswith(stem) for path in shards):
+        return False
+    writers = set(map(_writer_of, shards))
+    if folder.name in ("model", "adapter") and is_run(folder.parent):
+        return writers <= {WRITER, None}
+    return writers == {WRITER} or not any(folder.iterdir())
+
+
+def _writer_of(path: Path) -> str | None:
+    """None for a file that cannot be read."""
+    with suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
+        return (file.metadata() or {}).get("writer", "")
+    return None
 
 
 def _require_folder(folder: Path, out: Path) -> None:

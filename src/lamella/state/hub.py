@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ TOKENIZER_FILES = (
 PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "1_Pooling/config.json")
 SETTINGS_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES, *SENTENCE_FILES)
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 CARD = "README.md"
 LEGAL_FILES = (
     "[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*",
@@ -69,17 +71,26 @@ def resolve_model(
             raise UserError(f"The model {name} is a file. {_GGUF}")
         if folder.is_file():
             raise UserError(f"The model {name} is a file. Give the folder that holds config.json and the weights.")
-        is_local = bool(name) and folder.is_dir()
-    if is_local and revision is not None:
+        is_folder = bool(name) and folder.is_dir()
+    if is_folder and revision is not None:
         raise UserError(f"{name} is a folder, and only a model on the Hub has revisions. Leave out --revision.")
-    if not is_local:
-        if isinstance(model, os.PathLike) or not is_hub_id(name):
+    if not is_folder:
+        if isinstance(model, os.PathLike) or is_local(name) or not is_hub_id(name):
             raise UserError(f"The model folder {name!r} does not exist. Give a folder, or a Hub id such as owner/name.")
         folder = _fetch_model(name, weights, allow_pickle, revision)
     with reading(folder):
         _check_config(folder, name)
         if weights:
             weight_files(folder, allow_pickle)
+    return folder
+
+
+def resolve_adapter(name: str, more: Sequence[str] = ()) -> Path:
+    """The folder of a local adapter, or of a Hub adapter in the cache, with those of the `more` files that it has."""
+    folder = fetch(name, [*ADAPTER_FILES, *more]) if not is_local(name) and is_hub_id(name) else user_path(name)
+    if absent := [file for file in ADAPTER_FILES if not (folder / file).is_file()]:
+        hint = "a run's adapter/ folder" if (folder / "adapter").is_dir() else "a LoRA adapter in PEFT's format"
+        raise UserError(f"The adapter {name} has no {absent[0]}. Give {hint}.")
     return folder
 
 
@@ -140,6 +151,11 @@ def _check_config(folder: Path, name: str) -> None:
                 f"{name} needs the Python code that comes with it, which is never run for you. "
                 "If you trust it, load the model yourself and pass the module to lamella.Trainer."
             )
+
+
+def is_local(name: str) -> bool:
+    """Whether a name is a folder's, or is spelt as only a path can be. The Hub's client is not imported for this."""
+    return name.startswith((".", "/", "~")) or os.path.isdir(name)  # noqa: PTH112 (Path.is_dir may raise)
 
 
 def is_hub_id(name: str) -> bool:

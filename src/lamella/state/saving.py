@@ -1,6 +1,5 @@
 """Write weights as a folder of safetensors, a shard at a time."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -8,24 +7,21 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from lamella.errors import UserError
 from lamella.paths import user_path
+from lamella.state.destinations import WRITER, require_replaceable
 from lamella.state.files import discard, draft_of, publish, write_json, writing
 from lamella.state.hub import INDEX, SETTINGS_FILES
 from lamella.state.mappers import LazyTensors, Mapper
 from lamella.state.pieces import assign_writers, piece_of
 from lamella.state.rank_group import RankGroup
-from lamella.state.run_signs import is_run
 from lamella.state.weights import model_state
 
 Transform = Callable[[str, Mapping[str, Tensor]], Tensor | None]
 
 _SHARD_BYTES = 2 << 30
-_WRITER = "lamella"
 
 
 def save_weights(
@@ -128,7 +124,7 @@ def _write_shards(folder: Path, stem: str, tensors: Iterator[tuple[str, Tensor]]
 
     def flush() -> None:
         path = folder / str(len(contents))
-        save_file(shard, path, {"format": "pt", "writer": _WRITER})
+        save_file(shard, path, {"format": "pt", "writer": WRITER})
         _order_metadata(path)
         path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask and makes its files private.
         contents.append(list(shard))
@@ -154,7 +150,7 @@ def _write_shards(folder: Path, stem: str, tensors: Iterator[tuple[str, Tensor]]
 
 def _order_metadata(path: Path) -> None:
     """safetensors writes the metadata's keys in random order, and the same run should give the same bytes."""
-    first, second = b'"format":"pt"', f'"writer":"{_WRITER}"'.encode()
+    first, second = b'"format":"pt"', f'"writer":"{WRITER}"'.encode()
     with path.open("r+b") as file:
         start = file.read(128).replace(second + b"," + first, first + b"," + second)
         file.seek(0)
@@ -168,7 +164,7 @@ def _replacing(out: Path, stem: str) -> Iterator[Path]:
     if previous.exists() and not out.exists():  # A kill fell between the two renames below.
         previous.rename(out)
     if out.exists():
-        _check_replaceable(out, stem)
+        require_replaceable(out, stem)
     discard(draft)
     discard(previous)
     try:
@@ -195,33 +191,3 @@ def _copy_additions(export: Path, draft: Path) -> None:
         ignore=lambda folder, names: ours(folder, names) if Path(folder) == export else (),
         dirs_exist_ok=True,
     )
-
-
-def _check_replaceable(out: Path, stem: str) -> None:
-    if not (out.is_dir() and _is_earlier_export(out, stem)):
-        raise UserError(f"{out} already holds files that are not an earlier export. Choose another folder, or move it.")
-    if not os.access(out, os.W_OK):
-        raise UserError(f"{out} is read-only. Make it writable, or move it, then run the same command again.")
-    if out.is_mount() or out.samefile("."):
-        raise UserError(
-            f"{out} is {'a mount point' if out.is_mount() else 'the current folder'}, and an export takes the place "
-            f"of its folder. Choose one inside it, such as {out / 'model'}."
-        )
-
-
-def _is_earlier_export(folder: Path, stem: str) -> bool:
-    """An empty folder counts. So does a run's own result whose weights were since deleted or cut short."""
-    shards = list(folder.glob("[!.]*.safetensors"))  # macOS adds a hidden twin of each file on some disks.
-    if not all(path.name.startswith(stem) for path in shards):
-        return False
-    writers = set(map(_writer_of, shards))
-    if folder.name in ("model", "adapter") and is_run(folder.parent):
-        return writers <= {_WRITER, None}
-    return writers == {_WRITER} or not any(folder.iterdir())
-
-
-def _writer_of(path: Path) -> str | None:
-    """None for a file that cannot be read."""
-    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
-        return (file.metadata() or {}).get("writer", "")
-    return None

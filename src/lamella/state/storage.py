@@ -22,12 +22,12 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from lamella.errors import UserError
-from lamella.state.files import MISSING, check_format, discard, draft_of, publish, reading, writing
+from lamella.state.files import MISSING, discard, draft_of, publish, reading, writing
 from lamella.state.pieces import Box, Piece, piece_of
 from lamella.state.rank_group import RankGroup
+from lamella.state.records import FORMAT, read_record
 from lamella.state.run_signs import RECORD
 
-FORMAT = 1
 _METADATA = ".metadata"
 _CHECKSUMS = "SHA256SUMS"
 # One thread serializes, or checksums, more slowly than a disk writes. Files of this size are handled side by side.
@@ -172,23 +172,6 @@ def write_checkpoint(folder: Path, pieces: Mapping[str, Piece], record: dict[str
     finally:
         if ranks.rank == 0:
             discard(draft)
-
-
-def read_record(folder: Path) -> dict[str, Any] | None:
-    """A checkpoint's record, unchecked; None if it has none that can be parsed. A later format is refused."""
-    try:
-        with reading(folder):
-            content = (folder / RECORD).read_bytes()
-    except MISSING:
-        return None
-    try:
-        record = json.loads(content)
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(record, dict):
-        return None
-    check_format(folder, record.get("format"), FORMAT)
-    return record
 
 
 def find_damage(folder: Path, ranks: RankGroup) -> str | None:

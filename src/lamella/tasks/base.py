@@ -17,6 +17,7 @@ from lamella.models.inputs import Inputs
 from lamella.models.parts.head import Head
 from lamella.options import JobConfig, ModelConfig
 from lamella.parallel import Layout, Mesh, ParallelModel
+from lamella.parallel.layout import axes_beyond
 from lamella.pretrained.providers import ModelProvider
 from lamella.tasks.arguments import match_arguments
 from lamella.tasks.metrics import Metric
@@ -158,7 +159,7 @@ class Task:
 
     def refused_axes(self, layout: Layout) -> list[str]:
         """Those of the layout's axes that are not among `axes`."""
-        return [axis for axis, size in vars(layout).items() if size > 1 and self.axes and axis not in self.axes]
+        return axes_beyond(layout, self.axes)
 
     def model_head(self, classes: Sequence[str]) -> Head:
         """The head that a Hugging Face model gets. `classes` are the data's; a run that is only planned has none."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from lamella.data.batch.interface import DatasetInfo
 from lamella.data.row_formats import LABELLED
 from lamella.data.tokenize.shapes import RowFormat
 from lamella.errors import UserError
+from lamella.task_options import ClassificationOptions
 from lamella.tasks.base import Engine, Loss
 from lamella.tasks.documents import Batch, DocumentTask, at_ends
 from lamella.tasks.metrics import F1, Accuracy, Mean, Metric
@@ -110,7 +111,7 @@ def named_classes(text: str) -> tuple[str, ...]:
     return names
 
 
-class Classification(DocumentTask):
+class Classification(ClassificationOptions, DocumentTask):
     """With the losses of transformers' sequence classifiers. By default the labels show which `problem` it is.
 
     `classes` names the classes in order, with commas between them. A model that has others gets a new head.
@@ -118,9 +119,9 @@ class Classification(DocumentTask):
 
     rows: str | RowFormat = replace(LABELLED, problem=None)
 
-    def __init__(self, problem: Literal["single", "multi", "score"] | None = None, classes: str = "") -> None:
-        if problem or classes:
-            self.rows = replace(LABELLED, problem=problem, classes=named_classes(classes))
+    def __post_init__(self) -> None:
+        if self.problem or self.classes:
+            self.rows = replace(LABELLED, problem=self.problem, classes=named_classes(self.classes))
 
     def start(self, engine: Engine, datasets: Sequence[Any]) -> None:
         info = DatasetInfo.of(datasets[0])

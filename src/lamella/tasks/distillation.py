@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from lamella.models.parts.head import Head, LogitSettings, language_head
 from lamella.options import ModelConfig
 from lamella.parallel import Mesh, Microbatch, ParallelModel
 from lamella.pretrained.providers import ModelProvider
+from lamella.task_options import DistillationOptions
 from lamella.tasks.base import Demands, Engine, Rollout
 from lamella.tasks.documents import Batch
 from lamella.tasks.language import LanguageModelling
@@ -74,31 +75,20 @@ class Teacher:
         return found[0]
 
 
-class Distillation(LanguageModelling):
+class Distillation(DistillationOptions, LanguageModelling):
     """KL(teacher || student), or the `reverse`, on the data's replies or, `on_policy`, on the student's own samples."""
 
     flags = ("teacher", "temperature", "max_new_tokens", "rollout")
     defaults: Mapping[str, Any] = {"temperature": 1.0}
-    axes = ("dp", "fsdp")
+    axes = DistillationOptions.axes
     weighs_examples = False
     metrics: dict[str, Mean]
 
-    def __init__(
-        self,
-        teacher: str | None = None,
-        temperature: float = 1.0,
-        max_new_tokens: int = 256,
-        rollout: Any = None,
-        reverse: bool = False,
-        on_policy: bool = False,
-        teacher_quantize: Literal["nf4", "fp8"] | None = None,
-        pack: bool = True,
-    ) -> None:
-        self.teacher, self.temperature, self.reverse = teacher, temperature, reverse
-        self._quantize, self._packs = teacher_quantize, pack
-        self.samples_replies = self._reads_all_rows_first = on_policy or rollout is not None
-        self._rollouts = Rollouts(Sampling(max_new_tokens=max_new_tokens, temperature=temperature), rollout)
-        replies = replace(LANGUAGE, packs=pack, takes_images=False)
+    def __post_init__(self) -> None:
+        self.samples_replies = self._reads_all_rows_first = self.on_policy or self.rollout is not None
+        sampling = Sampling(max_new_tokens=self.max_new_tokens, temperature=self.temperature)
+        self._rollouts = Rollouts(sampling, self.rollout)
+        replies = replace(LANGUAGE, packs=self.pack, takes_images=False)
         self.rows = replace(PROMPTS, name="distill") if self.samples_replies else replies
 
     def demands(
@@ -108,14 +98,14 @@ class Distillation(LanguageModelling):
             raise UserError(REQUIRED_OPTIONS["distill"]["teacher"])
         if (head := language_head(model)) is None:
             raise UserError(f"{config.model} {_UNFUSED}.")
-        options = {"model": self.teacher, "quantize": self._quantize}
+        options = {"model": self.teacher, "quantize": self.teacher_quantize}
         options |= {name: getattr(config, name) for name in ("allow_pickle", "parallel")}
         self._teacher = teacher = Teacher(ModelConfig.read(options), head.weight.dtype)
         self._check_vocabulary(provider, head.out_features, config.model)
-        if self._packs and provider._packs and not teacher.provider._packs:
+        if self.pack and provider._packs and not teacher.provider._packs:
             raise UserError(f"The teacher {self.teacher} cannot take packed rows. Add --task-options pack=false.")
         if self.samples_replies:
-            demands = self._rollouts.demands(config, provider, datasets, group=1, packs=self._packs)
+            demands = self._rollouts.demands(config, provider, datasets, group=1, packs=self.pack)
         else:
             demands = Demands.of_rows(config, provider, datasets)
         self._check_length(demands.length, datasets)

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lamella.task_options import EmbeddingOptions
 from lamella.tasks.base import Loss
 from lamella.tasks.documents import Batch, DocumentTask, at_ends
 from lamella.tasks.metrics import Accuracy
 
 
-class Embedding(DocumentTask):
+class Embedding(EmbeddingOptions, DocumentTask):
     """InfoNCE on the cosines of the last tokens' hidden states.
 
     An anchor must tell its positive from all the other positives and negatives in its packed row. Drawing them from
@@ -22,8 +23,7 @@ class Embedding(DocumentTask):
     flags = ("temperature",)
     metrics: dict[str, Accuracy]
 
-    def __init__(self, temperature: float = 0.05) -> None:
-        self.temperature = temperature
+    def __post_init__(self) -> None:
         self.metrics = {"accuracy": Accuracy()}
 
     def prepare(self, batch: Batch) -> Batch:

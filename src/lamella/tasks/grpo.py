@@ -6,7 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from lamella.generate.requests import Sampling
 from lamella.models.parts.head import LogProbs
 from lamella.options import ModelConfig
 from lamella.pretrained.providers import ModelProvider
-from lamella.ranges import Fraction, NonNegative, PositiveInt, Share, Size
+from lamella.task_options import GrpoOptions
 from lamella.tasks.base import Demands, Engine, Inputs, Loss, Rollout
 from lamella.tasks.documents import Batch, DocumentTask, spans, sums
 from lamella.tasks.metrics import Mean
@@ -52,49 +52,27 @@ def advantages(rewards: np.ndarray, scale: str) -> np.ndarray:
     return centred.filled(0)
 
 
-class Grpo(DocumentTask):
+class Grpo(GrpoOptions, DocumentTask):
     """Makes the completions that score above their group's mean more likely. See docs/reference/rl.md."""
 
     rows = PROMPTS
     flags = ("reward", "reward_weights", "group_size", "max_new_tokens", "temperature", "kl_beta", "rollout")
     defaults: Mapping[str, Any] = {"temperature": 1.0}
-    axes = ("dp", "fsdp", "tp", "ep")
+    axes = GrpoOptions.axes
     learning_rate_divisor = 10
     fused_loss = samples_replies = _reads_all_rows_first = True
     metrics: dict[str, Mean]
 
-    def __init__(
-        self,
-        reward: Sequence[Any] = (),
-        reward_weights: Sequence[float] = (),
-        group_size: int = 8,
-        max_new_tokens: int = 256,
-        temperature: float = 1.0,
-        kl_beta: float = 0.0,
-        rollout: Any = None,
-        updates: Size = 1,
-        epsilon: Fraction = 0.2,
-        epsilon_high: NonNegative | None = None,
-        ratio: Literal["token", "sequence"] = "token",
-        loss_type: Literal["dapo", "grpo", "dr_grpo"] = "dapo",
-        scale_rewards: Literal["group", "batch", "none"] = "group",
-        mask_cut_off: bool = False,
-        importance_cap: NonNegative = 2.0,
-        top_k: PositiveInt | None = None,
-        top_p: Share = 1.0,
-        eval_group_size: Size = 1,
-        greedy: bool = False,
-    ) -> None:
-        self._rewards = Rewards(reward, reward_weights)
-        sampling = Sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p)
-        self._rollouts = Rollouts(sampling, rollout)
-        self.group_size, self.eval_group_size, self.greedy = group_size, eval_group_size, greedy
-        self.temperature, self.kl_beta, self.steps_per_batch = temperature, kl_beta, updates
-        self.bounds = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
-        self.ratio, self.loss_type, self.scale_rewards = ratio, loss_type, scale_rewards
-        self.mask_cut_off, self.importance_cap = mask_cut_off, importance_cap
+    def __post_init__(self) -> None:
+        self._rewards = Rewards(self.reward, self.reward_weights)
+        sampling = Sampling(
+            max_new_tokens=self.max_new_tokens, temperature=self.temperature, top_k=self.top_k, top_p=self.top_p
+        )
+        self._rollouts = Rollouts(sampling, self.rollout)
+        self.steps_per_batch = self.updates
+        self.bounds = 1 - self.epsilon, 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
         names = ["reward", *(f"reward/{name}" for name in self._rewards.names), "reward_std", "flat_groups"]
-        names += ["completion_length", "cut_off", "entropy", "clipped", "sampler_gap", *["kl"] * bool(kl_beta)]
+        names += ["completion_length", "cut_off", "entropy", "clipped", "sampler_gap", *["kl"] * bool(self.kl_beta)]
         self.metrics = {name: Mean() for name in names}
         self._kept: tuple[int, list[_Group]] | None = None  # a rollout that has updates to come, and its number
         self._flat_steps = 0

@@ -5,28 +5,26 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import FiniteFloat
 from torch import Tensor
 
 from lamella.options import JobConfig
+from lamella.task_options import PreferenceOptions
 from lamella.tasks.base import Loss
 from lamella.tasks.documents import Batch, at_ends, sums
 from lamella.tasks.metrics import Mean
 from lamella.tasks.reference import ReferenceTask
 
 
-class Preference(ReferenceTask):
+class Preference(PreferenceOptions, ReferenceTask):
     """`gamma` is SimPO's target margin. ORPO and SimPO have no reference."""
 
     rows = "dpo"
     flags = ("dpo_beta", "dpo_loss")
     metrics: dict[str, Mean]
 
-    def __init__(
-        self, dpo_beta: float = 0.1, dpo_loss: str = "sigmoid", gamma: FiniteFloat = 0.5, reference: str | None = None
-    ) -> None:
-        super().__init__(reference, uses_reference=dpo_loss in ("sigmoid", "ipo"))
-        self.beta, self.kind, self.gamma = dpo_beta, dpo_loss, gamma
+    def __post_init__(self) -> None:
+        ReferenceTask.__init__(self, self.reference, uses_reference=self.dpo_loss in ("sigmoid", "ipo"))
+        self.beta, self.kind = self.dpo_beta, self.dpo_loss
         self.metrics = {name: Mean() for name in ("accuracy", "chosen_reward", "rejected_reward")}
 
     def prepare_evaluation(self, config: JobConfig) -> str | None:

@@ -1,15 +1,13 @@
 """The built-in tasks by name, and how a task gets its options."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from pkgutil import resolve_name
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from lamella.built_in import TASK_CLASSES, unknown_task, unknown_task_option
+from lamella.built_in import TASK_CLASSES, unknown_task
 from lamella.errors import UserError
 from lamella.options import ModelOptions
+from lamella.task_options import read_task_options
 from lamella.tasks.base import FunctionTask, Task
 
 TASKS: dict[str, type[Task]] = {name: resolve_name(place) for name, place in TASK_CLASSES.items()}
@@ -20,7 +18,7 @@ def make_task(given: Any, config: ModelOptions, objects: Mapping[str, Any] = {})
     kind: Any = TASKS.get(given) if isinstance(given, str) else given
     if isinstance(kind, type) and issubclass(kind, Task):
         flagged = {name: objects.get(name, getattr(config, name)) for name in kind.flags} | own_defaults(kind, config)
-        return kind(**flagged | dict(_argument(kind, pair) for pair in config.task_options))
+        return kind(**flagged | read_task_options(kind, config.task_options))
     if not (isinstance(kind, Task) or callable(kind)):
         raise unknown_task(given, TASKS)
     if config.task_options:
@@ -37,17 +35,3 @@ def idle_flags(task: Task) -> Iterator[tuple[str, str]]:
     """Each option that only other tasks read, with the names of those."""
     for option in sorted({each for kind in TASKS.values() for each in kind.flags} - set(task.flags)):
         yield option, " or ".join(name for name, kind in TASKS.items() if option in kind.flags)
-
-
-def _argument(kind: type[Task], pair: str) -> tuple[str, Any]:
-    """NAME=VALUE, with the value in the type of that argument's annotation, or else of its default."""
-    name, _, text = pair.partition("=")
-    parameters = inspect.signature(kind, eval_str=True).parameters
-    if (parameter := parameters.get(name.replace("-", "_"))) is None:
-        raise unknown_task_option(name, parameters)
-    hints = parameter.annotation, type(parameter.default), str
-    hint = next(each for each in hints if each not in (parameter.empty, type, type(None)))
-    try:
-        return parameter.name, TypeAdapter(hint).validate_python(text)
-    except ValidationError as error:
-        raise UserError(f"The task's option {name} cannot be {text!r}: {error.errors()[0]['msg']}.") from None

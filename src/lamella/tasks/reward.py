@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
 from torch import Tensor
 
 from lamella.data.read.rows import BadRow
@@ -16,6 +15,7 @@ from lamella.data.row_formats import LANGUAGE, PAIRS, read_pair
 from lamella.data.tokenize.fields import Fields
 from lamella.data.tokenize.shapes import Chat, Document, Shapes, Text
 from lamella.models.parts.head import Head
+from lamella.task_options import RewardOptions
 from lamella.tasks.base import Loss
 from lamella.tasks.documents import Batch, DocumentTask, at_ends
 from lamella.tasks.metrics import Mean
@@ -47,14 +47,13 @@ _PAIR: Shapes = {("chosen", "rejected"): _pair}
 _SINGLE = {shape: partial(_as_rendered, read) for shape, read in LANGUAGE.shapes.items() if shape not in _PAIR}
 
 
-class Reward(DocumentTask):
+class Reward(RewardOptions, DocumentTask):
     """`centering` weights a loss on the square of a pair's summed scores, which keeps the scores around zero."""
 
     rows = replace(PAIRS, name="reward", shapes=_PAIR, prediction_shapes=_PAIR | _SINGLE)
     metrics: dict[str, Mean]
 
-    def __init__(self, centering: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0) -> None:
-        self.centering = centering
+    def __post_init__(self) -> None:
         self.metrics = {name: Mean() for name in ("accuracy", "chosen_reward", "rejected_reward")}
 
     def model_head(self, classes: Sequence[str]) -> Head:

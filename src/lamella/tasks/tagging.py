@@ -20,6 +20,7 @@ from lamella.data.tokenize.messages import as_list, as_text
 from lamella.data.tokenize.shapes import Document, RowFormat, class_name
 from lamella.errors import UserError
 from lamella.models.parts.head import Head
+from lamella.task_options import TaggingOptions
 from lamella.tasks.base import Engine, Loss
 from lamella.tasks.classification import named_classes
 from lamella.tasks.documents import Batch, DocumentTask, at_ends
@@ -103,7 +104,7 @@ class EntityScore(Metric):
         return right / count if count else 0.0
 
 
-class Tagging(DocumentTask):
+class Tagging(TaggingOptions, DocumentTask):
     """Cross-entropy at each word's first token. `classes` names the tags in order, as in O,B-PER,I-PER."""
 
     rows: RowFormat = RowFormat(
@@ -115,8 +116,8 @@ class Tagging(DocumentTask):
     )
     metrics: dict[str, Any]
 
-    def __init__(self, classes: str = "") -> None:
-        self.rows = replace(self.rows, classes=named_classes(classes))
+    def __post_init__(self) -> None:
+        self.rows = replace(self.rows, classes=named_classes(self.classes))
         self._ids: dict[str, int] = {}
 
     def model_head(self, classes: Sequence[str]) -> Head:

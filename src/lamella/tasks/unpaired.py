@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from lamella.data import TokenRows
@@ -19,12 +18,11 @@ from lamella.data.tokenize.fields import Fields
 from lamella.data.tokenize.shapes import Document, RowFormat, Shapes, Text
 from lamella.errors import UserError
 from lamella.options import JobConfig
+from lamella.task_options import UnpairedOptions
 from lamella.tasks.base import Loss
 from lamella.tasks.documents import Batch, at_ends, sums
 from lamella.tasks.metrics import Mean
 from lamella.tasks.reference import ReferenceTask
-
-Weight = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 def _last_reply(fields: Fields) -> Document:
@@ -63,7 +61,7 @@ def _shapes(needs_label: bool) -> Shapes:
     return shapes | {("chosen", "rejected"): _pair, ("messages",): single(None), ("completion",): single("completion")}
 
 
-class Unpaired(ReferenceTask):
+class Unpaired(UnpairedOptions, ReferenceTask):
     """A reply gains or loses against the KL to the reference, which is estimated on prompts with others' replies.
 
     Those come from its packed row. Drawing them from the microbatch would make the gradient depend on how the batch
@@ -83,15 +81,9 @@ class Unpaired(ReferenceTask):
     flags = ("dpo_beta",)
     metrics: dict[str, Mean]
 
-    def __init__(
-        self,
-        dpo_beta: float = 0.1,
-        desirable_weight: Weight = 1.0,
-        undesirable_weight: Weight = 1.0,
-        reference: str | None = None,
-    ) -> None:
-        super().__init__(reference)
-        self.beta, self.weights = dpo_beta, (desirable_weight, undesirable_weight)
+    def __post_init__(self) -> None:
+        ReferenceTask.__init__(self, self.reference)
+        self.beta, self.weights = self.dpo_beta, (self.desirable_weight, self.undesirable_weight)
         self.metrics = {name: Mean() for name in ("chosen_reward", "rejected_reward", "kl")}
 
     def prepare_evaluation(self, config: JobConfig) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lamella.built_in import find_reward
+from lamella.built_in import find_reward, require_weight_for_each
 from lamella.data.prompt_rows import Prompt
 from lamella.errors import UserError
 from lamella.references import resolve
@@ -33,8 +33,7 @@ class Rewards:
     """Each of `specs` is a function, `file.py:name`, a built-in reward's name, or a reward model's id or folder."""
 
     def __init__(self, specs: Sequence[Any], weights: Sequence[float] = ()) -> None:
-        if weights and len(weights) != len(specs):
-            raise UserError(f"--reward-weights has {len(weights)} for {len(specs)} rewards. Give one for each.")
+        require_weight_for_each(specs, weights)
         self._functions = [_function(spec) for spec in specs]
         self._models = [function for function in self._functions if hasattr(function, "bytes_needed")]
         self.weights = np.array(weights or [1.0] * len(specs))
