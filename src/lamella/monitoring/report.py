@@ -56,7 +56,8 @@ def write_report(run_dirs: str | Path | Sequence[str | Path], out: str | Path | 
     ]
     page = _render(runs)
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
+        if not out.parent.exists():  # For a file in its place, mkdir's "File exists" would mislead.
+            out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise UserError(f"Cannot write the report to {out}: {error.strerror}. Choose another path.") from error
