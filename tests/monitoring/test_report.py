@@ -134,6 +134,15 @@ def test_users_text_stays_text_and_nothing_is_fetched(tmp_path):
     assert not re.search(r"https?:|url\(|@import", out.read_text(encoding="utf-8"))
 
 
+@pytest.mark.parametrize("key", ["samples", "completions"])
+def test_replies_are_shown_as_text_and_other_values_under_their_key_are_left_out(tmp_path, key):
+    values = ["text", ["text"], [{"text": "a"}], [{"prompt": "<b>ask", "reply": "<i>answer", "reward": 1}]]
+    run = make_run(tmp_path / "run", [{"step": step, key: value} for step, value in enumerate(values, 1)])
+    (shown,) = Page(write_report(run)).root.findall(".//details[@class='card samples']")
+    assert shown.find("summary").text.endswith("<b>ask")
+    assert [cell.text for cell in shown.findall(".//td[@class='text']")] == ["<i>answer"]
+
+
 def test_a_resumed_and_unfinished_log_is_read(tmp_path):
     run = make_run(tmp_path / "run", [{"step": step, "loss": loss} for step, loss in [(1, 3), (2, 9), (2, 2)]])
     with (run / "metrics.jsonl").open("a") as file:
@@ -171,7 +180,7 @@ def test_wrong_paths_are_refused(tmp_path):
         ([], tmp_path / "report.html", "at least one"),
         ([tmp_path / "absent"], tmp_path / "report.html", "absent/metrics.jsonl"),
         ([run], run / "metrics.jsonl", "does not end in .html"),
-        ([run], run / "metrics.jsonl" / "report.html", "Cannot write"),
+        ([run], run / "metrics.jsonl" / "report.html", "Cannot write .* Not a directory"),
     ]:
         with pytest.raises(UserError, match=message):
             write_report(runs, out)

@@ -173,8 +173,7 @@ def _samples(runs: list[_Run]) -> dict[str, list[tuple[int, int, str]]]:
     """For each prompt, (run, step, reply) at a few evenly spaced steps, the first and the last among them."""
     replies: dict[str, list[tuple[int, int, str]]] = {}
     for index, run in enumerate(runs):
-        rounds = [(step, samples) for step, samples in run.log.values("samples") if samples]
-        for step, samples in charts.spread(rounds, _SAMPLE_STEPS):
+        for step, samples in _rounds(run.log, "samples", "prompt", "reply"):
             for sample in samples:
                 replies.setdefault(str(sample["prompt"]), []).append((index, step, sample["reply"]))
     return replies
@@ -183,8 +182,17 @@ def _samples(runs: list[_Run]) -> dict[str, list[tuple[int, int, str]]]:
 def _completions(runs: list[_Run]) -> Iterator[tuple[int, int, list[dict[str, Any]]]]:
     """The run, the step, and completions of one prompt that it trained on, at a few evenly spaced steps."""
     for index, run in enumerate(runs):
-        rounds = [(step, found) for step, found in run.log.values("completions") if found and isinstance(found, list)]
-        yield from ((index, step, found) for step, found in charts.spread(rounds, _SAMPLE_STEPS))
+        yield from ((index, *each) for each in _rounds(run.log, "completions", "prompt", "reply", "reward"))
+
+
+def _rounds(log: Log, key: str, *fields: str) -> list[tuple[int, list[dict[str, Any]]]]:
+    """A few evenly spaced lists of entries with these `fields`. A user's task may log other things under the key."""
+
+    def has_fields(entry: Any) -> bool:
+        return isinstance(entry, dict) and entry.keys() >= {*fields}
+
+    lists = [(step, found) for step, found in log.values(key) if found and isinstance(found, list)]
+    return charts.spread([(step, found) for step, found in lists if all(map(has_fields, found))], _SAMPLE_STEPS)
 
 
 def _is_number(value: Any) -> bool:
