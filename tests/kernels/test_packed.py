@@ -20,7 +20,22 @@ from lamella.models.linear import Adapter, Segment
 from tests.kernels.compare import TRITON_DEVICE, relative_error
 from tests.kernels.compiling import compile_launches
 
-KINDS = [Nf4, FourBit, Fp8Weights, Mxfp4]
+
+class Int8(packed.Packed):
+    """A format of one's own, with a table for its 8 bits."""
+
+    name = "int8"
+    values = tuple(map(float, range(-128, 128)))
+
+    def __init__(self, width, block=64):
+        super().__init__(width, block)
+
+    def _encode_blocks(self, blocks):
+        scales = blocks.abs().amax(1).clamp(min=1e-30) / 127
+        return packed.nearest(blocks / scales[:, None], self.values), scales
+
+
+KINDS = [Nf4, FourBit, Fp8Weights, Mxfp4, Int8]
 
 
 def random(*shape, dtype=torch.float32, device="cpu"):

@@ -37,7 +37,7 @@ class Packed(WeightFormat):
     """What the 16 or the 256 codes stand for."""
     high_nibble_first = False
     scaling = "float32"
-    """How the kernel reads the scales."""
+    """How the kernel reads the scales: `float32`, `exponent` or `nested`."""
 
     def __init__(self, width: int, block: int) -> None:
         if width % 2:
