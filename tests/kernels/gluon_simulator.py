@@ -297,19 +297,21 @@ GLUON = SimpleNamespace(
 
 def _as_gluon(function):
     """A function in plain Triton, as a Gluon kernel calls it."""
-    scope = dict(function.fn.__globals__, tl=LANGUAGE)
+    scope = dict(function.fn.__globals__, tl=LANGUAGE) | _constants(function.fn.__globals__)
     for name, x in scope.items():
         if hasattr(x, "fn"):
             scope[name] = type(x.fn)(x.fn.__code__, scope, argdefs=x.fn.__defaults__)
-        elif type(x).__name__ == "constexpr":
-            scope[name] = x.value
     return scope[function.fn.__name__]
+
+
+def _constants(scope):
+    return {name: x.value for name, x in scope.items() if type(x).__name__ == "constexpr"}
 
 
 @functools.cache
 def simulated():
     """Copies of the modules in Gluon, by name, whose launches run here."""
-    for needed in ("tiles_triton", "tanh_triton", "mlp.swiglu_triton", "attention.scratch_triton"):
+    for needed in ("tiles_triton", "scores_triton", "mlp.swiglu_triton", "attention.scratch_triton"):
         importlib.import_module(f"lamella.kernels.{needed}")
     replaced = {
         "triton.experimental": SimpleNamespace(gluon=GLUON),
@@ -327,6 +329,7 @@ def simulated():
             modules[name] = module = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
             vars(module).update({key: _as_gluon(x) for key, x in vars(module).items() if hasattr(x, "fn")})
+            vars(module).update(_constants(vars(module)))
             install(patch, name, module)
     return modules
 

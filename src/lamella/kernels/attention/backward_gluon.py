@@ -21,8 +21,8 @@ from lamella.kernels.attention import scratch_triton
 from lamella.kernels.attention.scratch_triton import block_index
 from lamella.kernels.attention.tiles_gluon import describe_heads, mask, start_product, tile_of, write_tile
 from lamella.kernels.attention.tilings import BLOCK_KEYS, BLOCK_QUERIES, Scratch
+from lamella.kernels.scores_triton import tanh
 from lamella.kernels.sizes import ceil_div
-from lamella.kernels.tanh_triton import tanh
 
 KEYS, QUERIES = gl.constexpr(BLOCK_KEYS), gl.constexpr(BLOCK_QUERIES)
 

@@ -11,7 +11,6 @@ The sum over a head wider than `MAX_WIDTH` would not fit in the registers. Such 
 program of its own, which needs the other pieces only for the scores.
 """
 
-import math
 from typing import Any
 
 import triton
@@ -21,8 +20,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lamella.kernels.attention.reference import Settings
 from lamella.kernels.attention.tilings import Tiling, plan_scratch, section_size, suits_gluon, tilings_for
+from lamella.kernels.scores_triton import LOG2_E, tanh
 from lamella.kernels.sizes import ceil_div
-from lamella.kernels.tanh_triton import tanh
 from lamella.kernels.tiles_triton import (
     addressable,
     describe,
@@ -34,7 +33,6 @@ from lamella.kernels.tiles_triton import (
     store,
 )
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 MAX_WIDTH = 256
 
 

@@ -5,7 +5,6 @@ One warp loads, and two groups of warps have 64 queries each. A program stays on
 queries from a counter, so that the next tile's operands arrive while it finishes this one.
 """
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -16,11 +15,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from lamella.kernels import backend, rings_gluon as rings
 from lamella.kernels.attention.tiles_gluon import describe_heads, mask, start_product, tile_of, write_tile
 from lamella.kernels.attention.tilings import section_size
+from lamella.kernels.scores_triton import LOG2_E, tanh
 from lamella.kernels.sizes import ceil_div
-from lamella.kernels.tanh_triton import tanh
 from lamella.kernels.tiles_triton import padded_width, place_in_sections
 
-LOG2_E = gl.constexpr(math.log2(math.e))
 QUERIES = gl.constexpr(64)
 GROUPS, STAGES = gl.constexpr(2), gl.constexpr(2)
 # Tokens in a tile of keys, by the width of the heads.

@@ -4,18 +4,16 @@
 Few sequences would leave most of the GPU idle, so each is then split, and a second kernel joins the splits.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lamella.kernels import backend
+from lamella.kernels.scores_triton import LOG2_E, scale_and_cap
 from lamella.kernels.sizes import ceil_div, next_power_of_2
 from lamella.kernels.tiles_triton import dot, padded_width
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 HEADS = tl.constexpr(16)  # The fewest rows that a matmul takes.
 MAX_SPLITS = tl.constexpr(32)
 TILE_BYTES = 16 << 10
@@ -38,10 +36,7 @@ def _new_token(source, target, stores, FIRST: tl.constexpr, COUNT: tl.constexpr,
 
 @triton.jit
 def _in_base_two(scores, scale, soft_cap):
-    scores *= scale
-    if soft_cap is not None:
-        scores = soft_cap * (2 * tl.sigmoid(2 * scores / soft_cap) - 1)
-    return scores * LOG2_E
+    return scale_and_cap(scores, scale, soft_cap)[0] * LOG2_E
 
 
 @triton.jit(do_not_specialize=["size"])

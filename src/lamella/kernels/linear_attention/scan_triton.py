@@ -368,7 +368,7 @@ def backward(
     prepared: Prepared,
     gradients: list[Tensor],
 ) -> None:
-    """Fill the gradients of q, k, v, g and beta. The states are recomputed, since they are twice as large as v."""
+    """Fill the gradients of q, k, v, g and beta. The states are recomputed, since they are larger than v."""
     grad, q, k, v = map(addressable, (grad, *qkv))
     (rows, length, heads, dim), (key_heads, key_dim) = v.shape, k.shape[2:]
     tilings, chunks = tilings_for(k, v), prepared.survivals.shape[2]

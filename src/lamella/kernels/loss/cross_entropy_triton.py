@@ -8,22 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from lamella.kernels import backend
+from lamella.kernels.scores_triton import LOG2_E, logits_of
 from lamella.kernels.sizes import ceil_div
-from lamella.kernels.tanh_triton import scale_and_cap
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 # By the largest vocabulary that they serve: elements a step, and threads.
 ROWS = {4096: (1024, 128), 65536: (16384, 512), math.inf: (32768, 1024)}
-
-
-@triton.jit
-def _logits(x, column, transform, VOCAB: tl.constexpr):
-    """From the matmul's result: the logits, and their derivative by it."""
-    bias, scale, soft_cap = transform
-    x = x.to(tl.float32)
-    if bias is not None:
-        x += tl.load(bias + column, column < VOCAB, 0.0).to(tl.float32)
-    return scale_and_cap(x, scale, soft_cap)
 
 
 @triton.jit
@@ -31,7 +20,7 @@ def _load_logits(row, start, transform, VOCAB: tl.constexpr, BLOCK: tl.constexpr
     # Rows are padded, so the load is masked in whole groups of 8 and stays wide.
     column = start + tl.arange(0, BLOCK)
     x = tl.load(row + column, column < (VOCAB + 7) // 8 * 8, -float("inf"), eviction_policy=EVICT)
-    x, slope = _logits(x, column, transform, VOCAB)
+    x, slope = logits_of(x, column, transform, VOCAB)
     if VOCAB % 8 != 0 or transform[2] is not None:
         x = tl.where(column < VOCAB, x, -float("inf"))
     return x, slope
@@ -49,7 +38,7 @@ def cross_entropy_rows(
     target = tl.load(targets + token)
     here = (target >= 0) & (target < VOCAB)
     target = tl.where(here, target, 0)
-    target_logit, target_slope = _logits(tl.load(row + target), target, transform, VOCAB)
+    target_logit, target_slope = logits_of(tl.load(row + target), target, transform, VOCAB)
 
     if picked is None:
         log_mass = tl.load(lse + token)

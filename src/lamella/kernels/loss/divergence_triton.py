@@ -8,17 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lamella.kernels.tanh_triton import scale_and_cap
+from lamella.kernels.scores_triton import logits_of
 
 
 @triton.jit
 def _load(row, column, transform, VOCAB: tl.constexpr):
     """The logits and their derivative. Those past the end are low but finite, so that their terms are 0, not NaN."""
-    bias, scale, soft_cap = transform
-    x = tl.load(row + column, column < VOCAB, 0.0).to(tl.float32)
-    if bias is not None:
-        x += tl.load(bias + column, column < VOCAB, 0.0).to(tl.float32)
-    x, slope = scale_and_cap(x, scale, soft_cap)
+    x, slope = logits_of(tl.load(row + column, column < VOCAB, 0.0), column, transform, VOCAB)
     return tl.where(column < VOCAB, x, -1e30), slope
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lamella.kernels.loss import matmul_triton
-from lamella.kernels.tanh_triton import scale_and_cap
+from lamella.kernels.scores_triton import scale_and_cap
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def logits_gradient(
     scale: float | None,
     soft_cap: float | None,
 ) -> Tensor:
-    """Fill `lse` to `scaled_x`. With the result `f`, the gradient of `x @ weight.T` is `f * out`.
+    """Fill the arguments from `lse` to `scaled_x`. With the result `f`, the gradient of `x @ weight.T` is `f * out`.
 
     `scaled_x` is `f * x`.
     """

@@ -5,19 +5,16 @@ Each program takes every `num_programs`-th tile. Its loops are flattened, so tha
 while it finishes this one.
 """
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from lamella.kernels import backend
+from lamella.kernels.scores_triton import LOG2_E, scale_and_cap
 from lamella.kernels.sizes import ceil_div
-from lamella.kernels.tanh_triton import scale_and_cap
 from lamella.kernels.tiles_triton import corner_in_bands, cut_columns
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(256), tl.constexpr(64)
 # A tile leaves in this many runs of columns, since they pass through shared memory.
 PIECES = tl.constexpr(4)
@@ -37,6 +34,7 @@ def _finish(tile, row, column, arguments, VOCAB: tl.constexpr):
     if VOCAB // COLUMNS * COLUMNS < VOCAB:
         tile = tl.where(tl.arange(0, COLUMNS)[None, :] < VOCAB - column, tile, -float("inf"))
     shift, top = tl.load(shifts + token, token < tokens, 0.0), tl.max(tile, 1)
+    # Far above the target's logit, the exponentials could overflow. Such a tile takes a shift of its own.
     shift = tl.where(top > shift + 30, top, shift)
     values = tl.exp2(tile * LOG2_E - (shift * LOG2_E)[:, None])
     summary = summaries + (token.to(tl.int64) * tl.cdiv(VOCAB, COLUMNS) + column // COLUMNS) * 2

@@ -159,7 +159,7 @@ def update_kernel(
     scale = tl.full((), 1.0, tl.float32) if scale_pointer is None else tl.load(scale_pointer)
     first = (tl.program_id(0) - tl.load(spans + 2 * owner)) * BLOCK
     left = tl.load(spans + 2 * owner + 1) - first
-    slot = slots + 9 * owner
+    slot = slots + 9 * owner  # the length of a `_row`
     grad, weight, mean, square = tl.load(grads + owner), tl.load(slot), tl.load(slot + 1), tl.load(slot + 2)
     master, step = tl.load(slot + 3), tl.load(tl.load(slot + 4).to(tl.pointer_type(tl.float32)))
     key, start = tl.load(slot + 5), tl.load(slot + 6)

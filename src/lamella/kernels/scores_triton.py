@@ -1,14 +1,18 @@
 # mypy: allow-untyped-defs
-"""The soft cap on logits and attention scores."""
+"""What logits and attention scores go through before a softmax: a bias, a scale, the soft cap, and base 2."""
+
+import math
 
 import triton
 import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
 def tanh(x):
     """Within 2e-7. The hardware's own is only within 5e-4, which a cap of 50 would turn into 2.5% of a probability."""
-    return 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1)  # 2 / ln 2
+    return 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1)
 
 
 @triton.jit
@@ -21,3 +25,13 @@ def scale_and_cap(x, scale, soft_cap):
     elif scale is not None:
         x, slope = x * scale, scale
     return x, slope
+
+
+@triton.jit
+def logits_of(x, column, transform, VOCAB: tl.constexpr):
+    """From the head's matmul: the logits in fp32, and their derivative by it."""
+    bias, scale, soft_cap = transform
+    x = x.to(tl.float32)
+    if bias is not None:
+        x += tl.load(bias + column, column < VOCAB, 0.0).to(tl.float32)
+    return scale_and_cap(x, scale, soft_cap)
