@@ -63,7 +63,7 @@ def run_ours(shape, prompts, new, options, profile):
             result["planned_gib"] = (planned + sum(each.nbytes for each in stage.parameters())) / 2**30
             result["prefill_s"] = 1 / timed(lambda: call(1), 1, repeats=1)["rate"]
             result["log_prob_gap"] = gap_to_training(stage, requests[-1], call()[-1])
-            return result | ({"profile": kernel_times(call)} if profile else {})
+            return result | ({"profile": kernel_times(call, warm_steps=1)} if profile else {})
 
 
 @torch.no_grad()
