@@ -31,7 +31,7 @@ class Int8(packed.Packed):
         super().__init__(width, block)
 
     def _encode_blocks(self, blocks):
-        scales = blocks.abs().amax(1).clamp(min=1e-30) / 127
+        scales = blocks.abs().amax(1).clamp(min=1e-30) * (1 / 127)  # A GPU divides by a number in this way.
         return packed.nearest(blocks / scales[:, None], self.values), scales
 
 
