@@ -29,6 +29,14 @@ def test_scikit_learn_is_imported_only_when_transformers_calls_it(tmp_path):
     assert code == 0, errors
 
 
+def test_no_extension_reports_leaks_at_exit(tmp_path):
+    """Triton does from 3.9 on, if its objects are not collected."""
+    tiny_model(tmp_path / "model", num_hidden_layers=1)
+    write_jsonl(tmp_path / "chats.jsonl", chat_rows(2))
+    code, errors = python("-m", "lamella", "train", "--model=model", "--data=chats.jsonl", "--out=run", cwd=tmp_path)
+    assert code == 0 and "leaked" not in errors, errors
+
+
 @pytest.mark.parametrize("line", ["-m lamella plan --model mine.py:log", "mine.py --version"])
 def test_a_users_objects_are_finalized_at_exit(tmp_path, line):
     (tmp_path / "mine.py").write_text(

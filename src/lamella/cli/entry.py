@@ -74,7 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _skip_last_collections() -> None:
     """Python takes over a second to collect torch's objects as it exits. A user's may still have a file to flush."""
     is_ours = Path(sys.argv[0]).name == "lamella" or getattr(sys.modules["__main__"], "__package__", "") == "lamella"
-    if is_ours and not any_resolved():
+    # Extensions made with nanobind, such as Triton from 3.9 on, would list what was not collected as leaks.
+    reports_leaks = any(metaclass.__module__ == "nanobind" for metaclass in type.__subclasses__(type))
+    if is_ours and not any_resolved() and not reports_leaks:
         gc.freeze()
 
 
