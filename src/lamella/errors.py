@@ -16,6 +16,11 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def plain_warning(message: Warning | str, *origin: object, **more: object) -> str:
+    """The command line's `warnings.formatwarning`, which leaves out the place in the source."""
+    return f"Warning: {shorten(str(message))}\n"
+
+
 def shorten(message: str) -> str:
     """Cut the middle out of a line that quotes a huge value. The cause and the remedy stand at its ends."""
 

@@ -37,6 +37,14 @@ def test_no_extension_reports_leaks_at_exit(tmp_path):
     assert code == 0 and "leaked" not in errors, errors
 
 
+def test_the_ranks_that_a_command_starts_word_warnings_as_it_does(tmp_path):
+    tiny_model(tmp_path / "model", num_hidden_layers=1)
+    write_jsonl(tmp_path / "chats.jsonl", chat_rows(2))
+    line = "-m lamella train --model model --data chats.jsonl --out run --batch-size 64 --parallel dp=2"
+    code, errors = python(*line.split(), cwd=tmp_path)
+    assert code == 0 and errors.count("\nWarning: At --batch-size 64") == 1 and ".py:" not in errors, errors
+
+
 @pytest.mark.parametrize("line", ["-m lamella plan --model mine.py:log", "mine.py --version"])
 def test_a_users_objects_are_finalized_at_exit(tmp_path, line):
     (tmp_path / "mine.py").write_text(

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
-from lamella.errors import UserError, shorten
+from lamella.errors import UserError, plain_warning, shorten
 from lamella.references import any_resolved
 
 USER_ERROR, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         atexit.register(_skip_last_collections)
     _print_any_text()
     logging.basicConfig(format="%(message)s")
-    warnings.formatwarning = lambda message, *origin, **more: f"Warning: {shorten(str(message))}\n"
+    warnings.formatwarning = plain_warning
     try:
         _run(name, rest)
         sys.stdout.flush()

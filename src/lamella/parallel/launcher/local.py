@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from lamella.errors import UserError
+from lamella.errors import UserError, plain_warning
 from lamella.parallel.launcher.watchdog import ENDED_BY_WATCHDOG, RankFailure, is_consequence, name_ranks
 
 T = TypeVar("T")
@@ -92,7 +93,8 @@ def launch(function: Callable[..., T], world_size: int, *args: Any) -> T:
                 for index in range(world_size):
                     ours, theirs = context.Pipe()
                     own = environment | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(index))
-                    process = context.Process(target=_run_rank, args=(theirs, own, streams), name=f"rank {index}")
+                    setting = theirs, own, streams, warnings.formatwarning is plain_warning
+                    process = context.Process(target=_run_rank, args=setting, name=f"rank {index}")
                     process.start()
                     theirs.close()
                     ranks.append(_Rank(index, process, ours))
@@ -171,13 +173,17 @@ def _error_from_exit_code(rank: int, code: int) -> BaseException:
     return ChildProcessError(f"Rank {rank} was killed by signal {-code} ({signal.strsignal(-code)}).{hint}")
 
 
-def _run_rank(pipe: Connection, environment: dict[str, str], streams: Sequence[Connection]) -> None:
+def _run_rank(
+    pipe: Connection, environment: dict[str, str], streams: Sequence[Connection], plain_warnings: bool
+) -> None:
     # A forked rank has the environment and the streams of the server, which may have started long ago.
     os.environ.clear()
     os.environ.update(environment)
     for number, stream in enumerate(streams, 1):
         os.dup2(stream.fileno(), number)
         stream.close()
+    if plain_warnings:
+        warnings.formatwarning = plain_warning
     threading.Thread(target=_end_with_parent, daemon=True).start()
     rank = int(environment["RANK"])
     try:
