@@ -21,7 +21,9 @@ def test_scikit_learn_is_imported_only_when_transformers_calls_it(tmp_path):
         "import sys\nfrom lamella.cli import main\n"
         "main('data --model model --data chats.jsonl'.split())\n"
         "assert not {'sklearn', 'sklearn.metrics'} & sys.modules.keys()\n"
-        "from transformers.generation.candidate_generator import roc_curve\n"
+        "import transformers.generation.candidate_generator as user\n"
+        # Newer releases of transformers do not import it.
+        "roc_curve = getattr(user, 'roc_curve', None) or __import__('sklearn.metrics').metrics.roc_curve\n"
         "assert roc_curve([0, 1], [0.25, 0.5])[1].tolist() == [0, 1, 1]\n"
         "from sklearn.metrics import f1_score\n"
     )
