@@ -12,7 +12,8 @@ import torch
 from lamella.data.batch.dataset import TokenRows
 from lamella.models.vision.inputs import Images
 
-_THREADS = min(8, os.cpu_count() or 1)
+# Each also runs PyTorch's own threads. More of them slow down the thread that feeds the GPU.
+_THREADS = min(4, os.cpu_count() or 1)
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
